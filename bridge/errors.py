@@ -1,0 +1,35 @@
+"""The errors that users see as one message, with no traceback."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class BridgeError(Exception):
+    """Something failed, and the message says what."""
+
+
+class InputError(BridgeError):
+    """An option, a file or an utterance is not what was expected."""
+
+
+class UnsupportedModelError(InputError):
+    """A well-formed Kaldi model uses something that has no ONNX translation here."""
+
+
+class UnknownModelError(BridgeError):
+    """The server is up but does not hold the model."""
+
+
+class ServerError(BridgeError):
+    """The server cannot be reached, or failed."""
+
+
+@contextmanager
+def naming(subject: str) -> Iterator[None]:
+    """Put `subject` (a file, a key) in front of any failure's message."""
+    try:
+        yield
+    except BridgeError as error:
+        raise type(error)(f"{subject}: {error}") from None
+    except OSError as error:
+        raise InputError(f"{subject}: {error.strerror or error}") from None

@@ -1,0 +1,1 @@
+"""Kaldi's formats and conventions: options, specifiers, streams, objects, tables."""

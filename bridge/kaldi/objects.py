@@ -1,0 +1,192 @@
+"""Read Kaldi's tokens, numbers, vectors and matrices, in binary or text, from a stream."""
+
+import codecs
+import io
+import math
+import os
+import re
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bridge.errors import InputError, naming
+from bridge.kaldi.compressed import read_compressed
+from bridge.kaldi.streams import open_input
+from bridge.kaldi.text import to_text
+
+Array = NDArray[np.floating[Any]]
+
+MAX_WORD_BYTES = 2048
+_CHUNK_BYTES = 1 << 24
+_SPACE = re.compile(rb"\s")
+_CLOSE = re.compile(rb"\]")
+_KINDS = {"FM": 2, "DM": 2, "CM": 2, "CM2": 2, "CM3": 2, "FV": 1, "DV": 1}
+_NOUNS = {1: "vector", 2: "matrix"}
+
+
+class ObjectReader:
+    """A cursor over a stream. `begin` starts each object and finds whether it is binary."""
+
+    def __init__(self, stream: io.BufferedReader) -> None:
+        self.stream = stream
+        self.binary = False
+
+    def skip_byte_order_mark(self) -> None:
+        """Pass the mark that Windows editors put at the start of a text file."""
+        if self.stream.peek(3).startswith(codecs.BOM_UTF8):
+            self.stream.read(3)
+
+    def begin(self) -> None:
+        """Read the binary marker, if there is one."""
+        self.binary = self.stream.peek(1)[:1] == b"\0"
+        if self.binary and self.read(2) != b"\0B":
+            raise InputError("expected Kaldi's binary marker, found other binary data or UTF-16 text")
+
+    def peek(self) -> bytes:
+        """The next byte, after any white space in text; empty at the end."""
+        if not self.binary:
+            self.skip_space()
+        return self.stream.peek(1)[:1]
+
+    def skip_space(self) -> None:
+        """Pass white space."""
+        while self.stream.peek(1)[:1].isspace():
+            self.stream.read(1)
+
+    def read(self, size: int) -> bytes | bytearray:
+        """Exactly `size` bytes. Memory follows the data that arrives, not the size that a header claims."""
+        cut = f"the data is cut short: expected {size} more bytes"
+        if size <= _CHUNK_BYTES:
+            if len(small := self.stream.read(size)) < size:
+                raise InputError(cut)
+            return small
+        if self.stream.seekable() and size > os.fstat(self.stream.fileno()).st_size - self.stream.tell():
+            raise InputError(cut)
+        data = bytearray()
+        while len(data) < size:
+            if not (chunk := self.stream.read(min(size - len(data), _CHUNK_BYTES))):
+                raise InputError(cut)
+            data += chunk
+        return data
+
+    def word(self) -> str:
+        """The text up to the next white space, which is left unread."""
+        self.skip_space()
+        word = self._read_until(_SPACE, MAX_WORD_BYTES)
+        if not word:
+            raise InputError("the data is cut short: expected a token")
+        return to_text(word)
+
+    def token(self) -> str:
+        """A word and the one space that ends it."""
+        word = self.word()
+        self.stream.read(1)
+        return word
+
+    def expect(self, expected: str) -> None:
+        """Read a token that must be `expected`."""
+        if (found := self.token()) != expected:
+            raise InputError(f"expected {expected}, found {found[:40]!r}")
+
+    def integer(self) -> int:
+        """A 32-bit integer."""
+        if not self.binary:
+            return int(_parse([self.word()], np.int32)[0])
+        size, value = struct.unpack("<bi", self.read(5))
+        if size != 4:
+            raise InputError("expected a binary 32-bit integer")
+        return int(value)
+
+    def real(self) -> float:
+        """A float or a double."""
+        if not self.binary:
+            return float(_parse([self.word()], np.float64)[0])
+        if (size := self.read(1)[0]) not in (4, 8):
+            raise InputError("expected a binary floating-point number")
+        return float(np.frombuffer(self.read(size), f"<f{size}")[0])
+
+    def integers(self) -> list[int]:
+        """A list of 32-bit integers."""
+        if not self.binary:
+            return [int(value) for value in _parse(self._bracketed("list").split(), np.int32)]
+        if (count := self.integer()) < 0:
+            raise InputError(f"expected a length, found {count}")
+        return [int(value) for value in np.frombuffer(self.read(4 * count), "<i4")]
+
+    def array(self, ndim: int) -> Array:
+        """A vector (`ndim` 1) or matrix (2): float64 if stored as double or text, else float32."""
+        return self._binary_array(ndim) if self.binary else self._text_array(ndim)
+
+    def _binary_array(self, ndim: int) -> Array:
+        if self.peek() == b"\4":
+            raise InputError(f"expected a {_NOUNS[ndim]}, found integers (alignments or sparse posteriors?)")
+        form = self.token()
+        if _KINDS.get(form) != ndim:
+            found = f"a {_NOUNS[_KINDS[form]]}" if form in _KINDS else repr(form[:20])
+            raise InputError(f"expected a {_NOUNS[ndim]}, found {found}")
+        if form.startswith("C"):
+            return read_compressed(form, self.read)
+        shape = [self.integer() for _ in range(ndim)]
+        if min(shape) < 0 or (shape[0] and not shape[-1]):
+            raise InputError(f"expected a {_NOUNS[ndim]} size, found {'x'.join(map(str, shape))}")
+        dtype = np.dtype("<f4" if form.startswith("F") else "<f8")
+        return np.frombuffer(self.read(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)
+
+    def _text_array(self, ndim: int) -> Array:
+        lines = self._bracketed(_NOUNS[ndim]).replace(b";", b"\n").splitlines()
+        rows = [_parse(words, np.float64) for line in lines if (words := line.split())]
+        if not rows:
+            return np.empty((0,) * ndim)
+        if ndim == 1 and len(rows) > 1:
+            raise InputError(f"expected a vector on one line, found a matrix of {len(rows)} rows")
+        for number, row in enumerate(rows, 1):
+            if len(row) != len(rows[0]):
+                raise InputError(f"row {number} has {len(row)} columns: expected {len(rows[0])}, as in row 1")
+        return rows[0] if ndim == 1 else np.stack(rows)
+
+    def _bracketed(self, noun: str) -> bytes:
+        if (first := self.peek()) != b"[":
+            found = repr(to_text(self.stream.peek(1)[:20])) if first else "the end of the data"
+            raise InputError(f"expected a {noun} ('[' or binary), found {found}")
+        text = self._read_until(_CLOSE, math.inf)
+        if not self.stream.read(1):
+            raise InputError(f"the data is cut short: expected ']' to end the {noun}")
+        return text[1:]
+
+    def _read_until(self, stop: re.Pattern[bytes], limit: float) -> bytes:
+        data = bytearray()
+        while ahead := self.stream.peek(1):
+            found = stop.search(ahead)
+            data += self.stream.read(found.start() if found else len(ahead))
+            if len(data) > limit:
+                raise InputError(f"expected a key or token, found over {limit} bytes with no white space")
+            if found:
+                break
+        return bytes(data)
+
+
+@contextmanager
+def open_object(rxfilename: str | Path) -> Iterator[ObjectReader]:
+    """Open a file that holds one object; failures name the file."""
+    with naming(str(rxfilename)), open_input(rxfilename) as stream:
+        yield start_object(stream)
+
+
+def start_object(stream: io.BufferedReader) -> ObjectReader:
+    """A reader for the one object that `stream` holds."""
+    reader = ObjectReader(stream)
+    reader.skip_byte_order_mark()
+    reader.begin()
+    return reader
+
+
+def _parse(words: list[bytes] | list[str], dtype: type[np.number[Any]]) -> NDArray[Any]:
+    try:
+        return np.array(words, dtype)
+    except (ValueError, OverflowError) as error:
+        raise InputError(f"expected a number: {str(error)[:100]}") from None

@@ -1,0 +1,127 @@
+"""Kaldi's command-line syntax, parsed into a dataclass whose fields are made by `option`."""
+
+import dataclasses
+import math
+import shlex
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from bridge.errors import InputError, naming
+from bridge.kaldi.log import set_verbosity
+from bridge.kaldi.text import read_lines
+
+T = TypeVar("T")
+
+_BOOLEANS = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
+
+
+def option(default: T, doc: str) -> T:
+    """Declare an option. Its type is its default's; a default of None means a string."""
+    return dataclasses.field(default=default, metadata={"doc": doc})
+
+
+@dataclasses.dataclass
+class StandardOptions:
+    """The options that every Kaldi program has."""
+
+    config: str = option("", "Configuration file to read (this option may be repeated)")
+    help: bool = option(False, "Print out usage message")
+    print_args: bool = option(True, "Print the command line arguments (to stderr)")
+    verbose: int = option(0, "Verbose level (higher->more logging)")
+
+
+Options = TypeVar("Options", bound=StandardOptions)
+
+
+def parse_command_line(
+    cls: type[Options], usage: str, argv: Sequence[str], arity: range
+) -> tuple[Options, list[str]]:
+    """Parse `argv` (program name first) and act on the standard options, as a Kaldi program does."""
+    options, positionals = parse_arguments(cls, argv[1:])
+    if options.help:
+        print(_usage(cls, usage), file=sys.stderr)
+        raise SystemExit(0)
+    if options.print_args:
+        print(shlex.join(argv), file=sys.stderr, flush=True)
+    if len(positionals) not in arity:
+        print(_usage(cls, usage), file=sys.stderr)
+        expected = " to ".join(map(str, sorted({arity[0], arity[-1]})))
+        raise InputError(f"expected {expected} arguments after the options, got {len(positionals)}")
+    set_verbosity(options.verbose)
+    return options, positionals
+
+
+def parse_arguments(cls: type[Options], arguments: Sequence[str]) -> tuple[Options, list[str]]:
+    """The options, with config files read first so that the command line beats them, and the rest."""
+    count = next(
+        (i for i, word in enumerate(arguments) if word == "--" or not word.startswith("--")), len(arguments)
+    )
+    positionals = list(arguments[count:])
+    if "--" in positionals:
+        positionals.remove("--")
+    given = [_parse_option(cls, word) for word in arguments[:count]]
+    configured = [pair for name, path in given if name == "config" for pair in _read_config(cls, path)]
+    return cls(**dict(configured + given)), positionals
+
+
+def config_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The numbered lines of a config file, without `#` comments."""
+    for number, line in read_lines(path):
+        if line := line.partition("#")[0].strip():
+            yield number, line
+
+
+def _read_config(cls: type[Options], path: str) -> Iterator[tuple[str, Any]]:
+    for number, line in config_lines(Path(path)):
+        with naming(f"{path}: line {number}"):
+            if not line.startswith("--"):
+                raise InputError(f"expected --name=value, found {line!r}")
+            yield _parse_option(cls, line)
+
+
+def _parse_option(cls: type[Options], word: str) -> tuple[str, Any]:
+    name, equals, value = word[2:].partition("=")
+    name = name.lower().replace("-", "_")
+    default = next((field.default for field in dataclasses.fields(cls) if field.name == name), ...)
+    if default is ...:
+        raise InputError(f"Invalid option {word}: --help lists the options")
+    if isinstance(default, bool) and not equals:
+        return name, True
+    if not equals:
+        raise InputError(f"Invalid option {word}: expected {word}=VALUE")
+    _, expected, convert = _TYPES[type(default)]
+    try:
+        return name, convert(value.strip())
+    except (KeyError, ValueError):
+        raise InputError(f"Invalid option {word}: expected {expected}") from None
+
+
+def _number(text: str) -> float:
+    if math.isnan(value := float(text)):
+        raise ValueError(text)
+    return value
+
+
+_TYPES: dict[type, tuple[str, str, Callable[[str], Any]]] = {
+    bool: ("bool", "true or false", lambda text: _BOOLEANS[text.lower()]),
+    int: ("int", "an integer", int),
+    float: ("float", "a number", _number),
+    str: ("string", "a string", str),
+    type(None): ("string", "a string", str),
+}
+
+
+def _usage(cls: type[Options], usage: str) -> str:
+    def describe(field: dataclasses.Field[Any]) -> str:
+        kind = _TYPES[type(field.default)][0]
+        default = f'"{field.default or ""}"' if kind == "string" else str(field.default).lower()
+        name = field.name.replace("_", "-")
+        return f"  --{name:<25} : {field.metadata['doc']} ({kind}, default = {default})"
+
+    standard = dataclasses.fields(StandardOptions)
+    own = sorted(set(dataclasses.fields(cls)) - set(standard), key=lambda field: field.name)
+    return "\n".join(
+        ["", usage, "Options:", *map(describe, own), "", "Standard options:", *map(describe, standard), ""]
+    )

@@ -1,0 +1,109 @@
+"""Kaldi's extended file names: `-`, `file`, `file:offset`, `command |` and `| command`.
+
+A `str` is an extended name; a `Path` is only ever a file.
+"""
+
+import io
+import os
+import signal
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import cast
+
+from bridge.errors import InputError
+from bridge.kaldi.specifiers import split_offset
+
+_BUFFER_BYTES = 1 << 16
+_STDOUT_NAMES = ("", "-", "/dev/stdout", "/dev/fd/1", "/proc/self/fd/1")
+_stdout = 1
+
+
+def reserve_stdout() -> None:
+    """Keep stdout for `open_output` alone: whatever a library prints from now on goes to stderr."""
+    global _stdout
+    _stdout = os.dup(1)
+    os.dup2(2, 1)
+
+
+def real_stdout() -> int:
+    """The descriptor of the stdout that this process was given."""
+    return _stdout
+
+
+def is_file_name(name: str) -> bool:
+    """Whether `name` is neither a pipe nor a standard stream."""
+    return name not in _STDOUT_NAMES and not name.startswith("|") and not name.endswith("|")
+
+
+@contextmanager
+def open_input(rxfilename: str | Path) -> Iterator[io.BufferedReader]:
+    """Open for reading. A pipe's exit status is checked on leaving, unless an exception is leaving too."""
+    if isinstance(rxfilename, Path):
+        with open(rxfilename, "rb", _BUFFER_BYTES) as file:
+            yield cast(io.BufferedReader, file)
+    elif rxfilename.rstrip().endswith("|"):
+        with _shell(rxfilename.rstrip()[:-1], reading=True) as pipe:
+            yield io.BufferedReader(pipe, _BUFFER_BYTES)
+    elif rxfilename in ("", "-"):
+        yield io.BufferedReader(io.FileIO(0, closefd=False), _BUFFER_BYTES)
+    else:
+        name, offset = split_offset(rxfilename)
+        with open_input(Path(name)) as file:
+            if offset:
+                file.seek(offset)
+            yield file
+
+
+@contextmanager
+def open_output(wxfilename: str) -> Iterator[io.FileIO]:
+    """Open for writing, unbuffered, so that the caller decides where the stream may rest."""
+    if wxfilename.startswith("|"):
+        with _shell(wxfilename[1:], reading=False) as pipe:
+            yield pipe
+    elif wxfilename in _STDOUT_NAMES:
+        yield io.FileIO(_stdout, "w", closefd=False)
+    elif wxfilename.endswith("|"):
+        raise InputError("expected a file or '| command' to write to, found an input pipe")
+    else:
+        with io.FileIO(wxfilename, "w") as file:
+            yield file
+
+
+def write_all(stream: io.FileIO, data: bytes | memoryview) -> None:
+    """Write all of `data`; one system call may take only a part."""
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.write(stream.fileno(), rest) :]
+
+
+@contextmanager
+def _shell(command: str, *, reading: bool) -> Iterator[io.FileIO]:
+    # pipefail: when the first stage of `copy-feats | apply-cmvn |` dies, the last still exits 0.
+    # Descriptors stay open for `<(...)` arguments. No preexec_fn: it would fork beside gRPC's threads.
+    process = subprocess.Popen(
+        ["bash", "-o", "pipefail", "-c", command],
+        stdin=None if reading else subprocess.PIPE,
+        stdout=subprocess.PIPE if reading else _stdout,
+        bufsize=0,
+        close_fds=False,
+    )
+    pipe = cast(io.FileIO, process.stdout if reading else process.stdin)
+    try:
+        yield pipe
+    except BaseException as error:
+        pipe.close()
+        try:
+            status = process.wait(timeout=1 if reading else None)
+        except subprocess.TimeoutExpired:
+            process.terminate()
+            process.wait()
+        else:
+            if isinstance(error, InputError) and status not in (0, -signal.SIGPIPE, 128 + signal.SIGPIPE):
+                raise InputError(f"{error} (the command exited with status {status})") from None
+        raise
+    pipe.close()
+    # In `cat a | head |`, an early stage dies of SIGPIPE because a later one had read all it wanted.
+    if process.wait() not in ((0, 128 + signal.SIGPIPE) if reading else (0,)):
+        raise InputError(f"the command exited with status {process.returncode}")

@@ -1,0 +1,108 @@
+"""Write tables so that a writer that dies cannot be taken for one that finished."""
+
+import io
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+
+from bridge.errors import InputError, naming
+from bridge.kaldi.encoding import encode
+from bridge.kaldi.objects import MAX_WORD_BYTES, Array
+from bridge.kaldi.records import is_key
+from bridge.kaldi.specifiers import Wspecifier, parse_wspecifier
+from bridge.kaldi.streams import is_file_name, open_output, write_all
+from bridge.kaldi.text import read_map, to_bytes
+
+Write = Callable[[str, Array], None]
+
+
+def open_writer(wspecifier: str) -> AbstractContextManager[Write]:
+    """A context that gives `write(key, matrix_or_vector)`. Only a clean exit completes an archive."""
+    spec = parse_wspecifier(wspecifier)
+    if spec.archive is None:
+        return _write_by_script(spec)
+    if spec.script is not None and not is_file_name(spec.archive):
+        raise InputError(f"invalid wspecifier {wspecifier!r}: an scp can only point into a file")
+    return _write_archive(spec, spec.archive)
+
+
+class _Output(ExitStack):
+    """An open output whose own failures, and no others, carry its name."""
+
+    def __init__(self, wxfilename: str) -> None:
+        super().__init__()
+        self._subject = f"cannot write to {'stdout' if wxfilename in ('', '-') else wxfilename}"
+        with naming(self._subject):
+            self.stream: io.FileIO = self.enter_context(open_output(wxfilename))
+
+    def write(self, data: bytes | memoryview) -> None:
+        with naming(self._subject):
+            write_all(self.stream, data)
+
+    def close(self) -> None:
+        with naming(self._subject):
+            super().close()
+
+
+@contextmanager
+def _write_archive(spec: Wspecifier, name: str) -> Iterator[Write]:
+    """Kaldi's readers take an end between records, or inside a key, for success.
+
+    So each record's last byte is held back, and goes out with the next record's key and head in one
+    write, which is short enough to be atomic on a pipe. However this process ends, its stream then
+    ends inside a matrix.
+    """
+    held_size = 0 if spec.flush else 1 if spec.binary else len(b"]\n")
+    held, position = b"", 0
+    waiting_entry = b""
+
+    def write(key: str, array: Array) -> None:
+        nonlocal held, position, waiting_entry
+        label = _label(key)
+        head, rest = encode(array, binary=spec.binary)
+        position += len(label)
+        entry = label + to_bytes(f"{name}:{position}\n")
+        position += len(head) + len(rest)
+        # An scp file lists a record before it is whole, so a dead writer's scp cannot be read to its end.
+        # A program that reads the scp from a pipe is told only of whole records.
+        if index and index.stream.seekable() and not spec.flush:
+            index.write(entry)
+            entry = b""
+        archive.write(held + label + head)
+        cut = len(rest) - held_size
+        archive.write(memoryview(rest)[:cut])
+        held = rest[cut:]
+        if index:
+            index.write(entry if spec.flush else waiting_entry)
+            waiting_entry = b"" if spec.flush else entry
+
+    with ExitStack() as stack:
+        archive = stack.enter_context(_Output(name))
+        index = None if spec.script is None else stack.enter_context(_Output(spec.script))
+        yield write
+        archive.write(held)
+        archive.close()
+        if index:
+            index.write(waiting_entry)
+            index.close()
+
+
+@contextmanager
+def _write_by_script(spec: Wspecifier) -> Iterator[Write]:
+    destinations = read_map(spec.script or "-")
+
+    def write(key: str, array: Array) -> None:
+        if key in destinations:
+            with _Output(destinations[key]) as output:
+                for part in encode(array, binary=spec.binary):
+                    output.write(part)
+                output.close()
+        elif not spec.permissive:
+            raise InputError(f"{spec.script}: expected a line that says where to write key {key}")
+
+    yield write
+
+
+def _label(key: str) -> bytes:
+    if not is_key(key) or len(to_bytes(key)) > MAX_WORD_BYTES:
+        raise InputError(f"invalid key {key[:80]!r}: expected 1 to {MAX_WORD_BYTES} bytes, no white space")
+    return to_bytes(key) + b" "
