@@ -45,7 +45,7 @@ class ObjectReader:
         """Read the binary marker, if there is one."""
         self.binary = self.stream.peek(1)[:1] == b"\0"
         if self.binary and self.read(2) != b"\0B":
-            raise InputError("expected Kaldi's binary marker, found other binary data or UTF-16 text")
+            raise InputError("expected the start of a Kaldi object, found other binary data")
 
     def peek(self) -> bytes:
         """The next byte, after any white space in text; empty at the end."""

@@ -1,0 +1,77 @@
+"""The `kaldi-bridge` executable. It imports only the command that is run."""
+
+import importlib
+import logging
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from bridge import __version__
+from bridge.errors import BridgeError
+from bridge.kaldi.log import log_to_stderr
+
+log = logging.getLogger(__name__)
+
+# name: (module, summary)
+COMMANDS = {
+    "nnet-forward": ("nnet_forward", "Kaldi's nnet-forward, for nnet1 and ONNX models"),
+    "env": ("env", "print the shell lines that put Kaldi's program names first on PATH"),
+    "serve": ("serve", "hold models and run them for any number of jobs"),
+    "status": ("status", "show a server's models, device and load"),
+    "import": ("import_model", "write a model as one self-contained ONNX file"),
+    "decode": ("decode", "decode a data folder to lattices, text, CTM and WER"),
+    "install-kaldi": ("install_kaldi", "install conda-forge's build of Kaldi into a folder"),
+}
+
+
+def main() -> NoReturn:
+    """Run the command in `sys.argv`."""
+    status = _run(sys.argv[1:])
+    sys.stderr.flush()
+    # A reading thread may be blocked on a pipe that never closes; there is nothing left to tidy.
+    os._exit(status)
+
+
+def _run(argv: list[str]) -> int:
+    if argv[:1] == ["--version"]:
+        print(f"kaldi-bridge {__version__}", flush=True)
+        return 0
+    if argv[:1] in (["-h"], ["--help"], ["help"]):
+        print(_usage(), flush=True)
+        return 0
+    if not argv or argv[0] not in COMMANDS:
+        print(_usage(), *(f"\nUnknown command {word!r}." for word in argv[:1]), sep="\n", file=sys.stderr)
+        return 2
+    # numpy's BLAS would start a thread a core in every job, and nothing here uses it.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # gRPC's failures reach the user through our own messages.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    log_to_stderr(argv[0])
+    signal.signal(signal.SIGTERM, _terminate)
+    try:
+        try:
+            return int(importlib.import_module(f"bridge.cli.{COMMANDS[argv[0]][0]}").run(argv) or 0)
+        finally:
+            sys.stdout.flush()
+    except (BridgeError, OSError) as error:
+        log.error("%s", error)
+    except MemoryError:
+        log.error("out of memory")
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except SystemExit as error:
+        return int(error.code or 0)
+    return 1
+
+
+def _terminate(number: int, _: object) -> NoReturn:
+    raise SystemExit(128 + number)
+
+
+def _usage() -> str:
+    commands = "\n".join(f"  {name:<21}{summary}" for name, (_, summary) in COMMANDS.items())
+    return (
+        f"usage: kaldi-bridge COMMAND [--help]\n\n{commands}\n\n"
+        "example:\n  kaldi-bridge decode --model exp/dnn --graph exp/dnn/graph --data data/test --out decode"
+    )

@@ -1,0 +1,1 @@
+"""Whole decodes: finding Kaldi, experiment and data folders, jobs, transcripts and scores."""

@@ -1,0 +1,1 @@
+"""Kaldi networks to ONNX, edits to ONNX graphs, and the cache of the results."""

@@ -1,0 +1,1 @@
+"""Kaldi's nnet1 networks and feature transforms."""

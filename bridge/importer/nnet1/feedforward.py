@@ -1,0 +1,104 @@
+"""The nnet1 components that see a bounded number of frames."""
+
+from collections.abc import Callable
+
+from bridge.importer.graph import END, Graph, floats, ints
+from bridge.importer.nnet1.layer import Body, Layer
+
+_MAX_OFFSET = 10_000
+
+
+def _affine(body: Body) -> Layer:
+    body.settings("LearnRateCoef", "BiasLearnRateCoef", "MaxNorm")
+    weights, bias = body.array(body.output_dim, body.input_dim), body.array(body.output_dim)
+    return Layer(lambda g, x: g.affine(x, weights, bias))
+
+
+def _linear(body: Body) -> Layer:
+    body.settings("LearnRateCoef")
+    weights = body.array(body.output_dim, body.input_dim)
+    return Layer(lambda g, x: g.affine(x, weights))
+
+
+def _by_vector(operator: str) -> Callable[[Body], Layer]:
+    def read(body: Body) -> Layer:
+        body.settings("LearnRateCoef")
+        vector = floats(body.array(body.same_dim()))
+        return Layer(lambda g, x: g.op(operator, x, vector))
+
+    return read
+
+
+def _activation(operator: str, *, is_softmax: bool = False) -> Callable[[Body], Layer]:
+    def read(body: Body) -> Layer:
+        body.same_dim()
+        return Layer(lambda g, x: g.op(operator, x), is_softmax=is_softmax)
+
+    return read
+
+
+def _parametric_relu(body: Body) -> Layer:
+    body.settings("AlphaLearnRateCoef", "BetaLearnRateCoef")
+    above, below = floats(body.array(body.same_dim())), floats(body.array(body.output_dim))
+
+    def emit(g: Graph, x: str) -> str:
+        positive = g.op("Mul", g.op("Relu", x), above)
+        return g.op("Add", positive, g.op("Mul", g.op("Min", x, floats(0)), below))
+
+    return Layer(emit)
+
+
+def _block_softmax(body: Body) -> Layer:
+    blocks = body.reader.integers()
+    body.require(sum(blocks) == body.same_dim() and min(blocks) > 0, "block sizes that add up to its size")
+    return Layer(lambda g, x: g.concat([g.op("Softmax", b) for b in g.split(x, blocks)]), is_softmax=True)
+
+
+def _dropout(body: Body) -> Layer:
+    body.same_dim()
+    body.settings("DropoutRate", "DropoutRetention")
+    return Layer(lambda g, x: x)
+
+
+def _copy(body: Body) -> Layer:
+    columns = body.reader.integers()
+    body.require(
+        len(columns) == body.output_dim and min(columns) >= 1 and max(columns) <= body.input_dim,
+        "an input column, counted from 1, for each output",
+    )
+    return Layer(lambda g, x: g.op("Gather", x, ints(*columns) - 1, axis=-1))
+
+
+def _splice(body: Body) -> Layer:
+    offsets = body.reader.integers()
+    body.require(len(offsets) * body.input_dim == body.output_dim, "an offset for each copy of the input")
+    body.require(max(map(abs, offsets)) <= _MAX_OFFSET, f"offsets of at most {_MAX_OFFSET} frames")
+    return splice_layer(offsets)
+
+
+def splice_layer(offsets: list[int]) -> Layer:
+    """Frames at `offsets` side by side, with the first and last frames repeated past the ends."""
+    left, right = max(0, -min(offsets)), max(0, max(offsets))
+
+    def emit(g: Graph, x: str) -> str:
+        padded = g.op("Pad", x, ints(0, left, 0, 0, right, 0), mode="edge")
+        return g.concat([g.slice(padded, 1, left + offset, offset - right or END) for offset in offsets])
+
+    return Layer(emit, (left, right), keeps_padding=not left, looks_ahead=right > 0)
+
+
+COMPONENTS: dict[str, Callable[[Body], Layer]] = {
+    "AddShift": _by_vector("Add"),
+    "AffineTransform": _affine,
+    "BlockSoftmax": _block_softmax,
+    "Copy": _copy,
+    "Dropout": _dropout,
+    "HiddenSoftmax": _activation("Softmax"),
+    "LinearTransform": _linear,
+    "ParametricRelu": _parametric_relu,
+    "Rescale": _by_vector("Mul"),
+    "Sigmoid": _activation("Sigmoid"),
+    "Softmax": _activation("Softmax", is_softmax=True),
+    "Splice": _splice,
+    "Tanh": _activation("Tanh"),
+}

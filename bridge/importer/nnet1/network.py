@@ -1,0 +1,91 @@
+"""Read a chain of nnet1 components."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from bridge.errors import InputError, UnsupportedModelError, naming
+from bridge.importer.graph import Graph
+from bridge.importer.nnet1 import feedforward
+from bridge.importer.nnet1.layer import Body, Layer
+from bridge.kaldi.objects import ObjectReader
+
+COMPONENTS = feedforward.COMPONENTS
+# Kaldi has these too. Any other marker means a damaged file.
+UNSUPPORTED = (
+    "AveragePoolingComponent",
+    "BlstmProjected",
+    "BlstmProjectedStreams",
+    "ConvolutionalComponent",
+    "FramePoolingComponent",
+    "KlHmm",
+    "LengthNormComponent",
+    "LstmProjected",
+    "LstmProjectedStreams",
+    "MaxPoolingComponent",
+    "MultiBasisComponent",
+    "ParallelComponent",
+    "Rbm",
+    "RecurrentComponent",
+    "SentenceAveragingComponent",
+    "SimpleSentenceAveragingComponent",
+)
+
+
+@dataclass(frozen=True)
+class Network:
+    """Layers in order. With none, the sizes are 0."""
+
+    layers: list[Layer]
+    input_dim: int
+    output_dim: int
+
+
+def read_network(reader: ObjectReader) -> Network:
+    """Read up to `</Nnet>`. As in Kaldi, a file with no `<Nnet>` may simply end."""
+    layers: list[Layer] = []
+    input_dim = output_dim = 0
+    opened = False
+    while opened or reader.peek():
+        marker = reader.token()
+        opened |= marker == "<Nnet>"
+        if marker == "</Nnet>":
+            break
+        if marker in ("<Nnet>", "<!EndOfComponent>"):
+            continue
+        with naming(f"component {len(layers) + 1}, {marker[:40]}"):
+            name = _component_name(marker)
+            outputs, inputs = reader.integer(), reader.integer()
+            if min(inputs, outputs) < 1 or (layers and inputs != output_dim):
+                raise InputError(f"it maps {inputs} columns to {outputs}, after a layer of {output_dim}")
+            layers.append(COMPONENTS[name](Body(reader, inputs, outputs)))
+        input_dim, output_dim = input_dim or inputs, outputs
+    return Network(layers, input_dim, output_dim)
+
+
+def in_series(layers: Sequence[Layer]) -> Layer:
+    """One layer that runs `layers` in turn."""
+
+    def emit(g: Graph, x: str) -> str:
+        for layer in layers:
+            x = layer.emit(g, x)
+        return x
+
+    contexts = [layer.context for layer in layers if layer.context]
+    context = (sum(c[0] for c in contexts), sum(c[1] for c in contexts))
+    ignores = keeps = True
+    for layer in layers:
+        # Once the padding is no longer copies of the last frame, only layers that never look ahead are safe.
+        ignores &= layer.ignores_padding and (keeps or not layer.looks_ahead)
+        keeps &= layer.keeps_padding
+    looks_ahead = any(layer.looks_ahead for layer in layers)
+    return Layer(emit, context if len(contexts) == len(layers) else None, ignores, keeps, looks_ahead)
+
+
+def _component_name(marker: str) -> str:
+    names = {f"<{name.lower()}>": name for name in (*COMPONENTS, *UNSUPPORTED)}
+    name = names.get(marker.lower())
+    if name is None:
+        raise InputError("expected an nnet1 component")
+    if name in UNSUPPORTED:
+        raise UnsupportedModelError("this component is not supported")
+    return name

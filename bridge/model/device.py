@@ -1,0 +1,85 @@
+"""Choose the CPU or a GPU."""
+
+import ctypes
+import logging
+import os
+import re
+import time
+from dataclasses import dataclass
+
+from bridge.errors import BridgeError, InputError
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Device:
+    """Where sessions run."""
+
+    gpu: int | None = None
+    optional: bool = False
+    """Whether the CPU will do if onnxruntime turns out unable to use this GPU."""
+
+    def __str__(self) -> str:
+        return "cpu" if self.gpu is None else f"cuda:{self.gpu}"
+
+
+CPU = Device()
+
+
+class NoGpuError(BridgeError):
+    """A GPU was asked for and cannot be used."""
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def choose_device(name: str, *, wait: bool = False) -> Device:
+    """Resolve `auto`, `cpu`, `cuda` or `cuda:N`. With `wait`, a busy GPU is waited for."""
+    found = re.fullmatch(r"auto|cpu|cuda(?::([0-9]{1,4}))?", name)
+    if not found:
+        raise InputError(f"invalid device {name!r}: expected auto, cpu, cuda or cuda:N")
+    if name == "cpu":
+        return CPU
+    try:
+        return Device(_claim_gpu(int(found[1]) if found[1] else None, wait), optional=name == "auto")
+    except NoGpuError as error:
+        if name != "auto":
+            raise NoGpuError(f"a GPU was asked for, but {error}") from None
+        log.info("Using the CPU, because %s", error)
+        return CPU
+
+
+def cuda_driver() -> ctypes.CDLL:
+    """NVIDIA's driver library, initialised."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise NoGpuError("no NVIDIA driver (libcuda.so.1) is installed") from None
+    if status := driver.cuInit(0):
+        raise NoGpuError(f"the NVIDIA driver finds no usable GPU (CUDA error {status})")
+    return driver
+
+
+def _claim_gpu(wanted: int | None, wait: bool) -> int:
+    """The first GPU that grants a context. In exclusive mode, that is the first free one."""
+    driver = cuda_driver()
+    count = ctypes.c_int()
+    driver.cuDeviceGetCount(ctypes.byref(count))
+    candidates = [index for index in range(count.value) if wanted in (None, index)]
+    if not candidates:
+        raise NoGpuError(f"there is no cuda:{wanted or 0} among the {count.value} visible GPUs")
+    while True:
+        for index in candidates:
+            handle, context = ctypes.c_int(), ctypes.c_void_p()
+            driver.cuDeviceGet(ctypes.byref(handle), index)
+            if driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), handle) == 0:
+                return index
+        if not wait:
+            raise NoGpuError("every GPU is busy")
+        log.warning("Every GPU is busy; trying again in %d s", _RETRY_SECONDS)
+        time.sleep(_RETRY_SECONDS)

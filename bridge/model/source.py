@@ -1,0 +1,144 @@
+"""A model's files, opened once and named by their content."""
+
+import hashlib
+import io
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Literal, cast
+
+from bridge.errors import InputError, naming
+from bridge.kaldi.objects import ObjectReader, start_object
+from bridge.kaldi.streams import is_file_name, open_input
+from bridge.model.description import Description
+from bridge.model.outline import DESCRIPTION_KEY, SEAL_KEY, read_outline, seal
+
+_KALDI_START = re.compile(rb"(?:\xef\xbb\xbf)?(?:\0B)?\s*<(/?\w+)>")
+
+
+class ModelFile:
+    """One file, or a pipe's output kept in a temporary file."""
+
+    def __init__(self, rxfilename: str | Path, stack: ExitStack) -> None:
+        self.name = str(rxfilename)
+        is_path = isinstance(rxfilename, Path) or is_file_name(rxfilename)
+        self.path = Path(rxfilename) if is_path and Path(rxfilename).is_file() else None
+        self.description: Description | None = None
+        self.is_sealed = False
+        self.data_files: list[Path] = []
+        with naming(self.name):
+            self._file = stack.enter_context(self.path.open("rb") if self.path else _spool(rxfilename))
+            self.format = self._format()
+            if self.format == "onnx":
+                self._read_outline()
+            self.digest = self._digest()
+
+    @contextmanager
+    def reading(self) -> Iterator[io.BufferedReader]:
+        """The content from its start. Leaving checks that it is still what `digest` names."""
+        with naming(self.name):
+            self._file.seek(0)
+            yield cast(io.BufferedReader, self._file)
+            if self._digest() != self.digest:
+                raise InputError("the file changed while it was in use")
+
+    @contextmanager
+    def reading_kaldi(self) -> Iterator[ObjectReader]:
+        """`reading`, as a Kaldi object."""
+        with self.reading() as stream:
+            yield start_object(stream)
+
+    def fileno(self) -> int:
+        """A descriptor that another program can read the content from."""
+        return self._file.fileno()
+
+    def _format(self) -> Literal["nnet1", "nnet3", "onnx"]:
+        self._file.seek(0)
+        found = _KALDI_START.match(self._file.read(256))
+        if not found:
+            return "onnx"
+        return "nnet3" if found[1] in (b"Nnet3", b"TransitionModel") else "nnet1"
+
+    def _read_outline(self) -> None:
+        outline = read_outline(self._file)
+        for name in sorted(outline.data_files):
+            if not self.path:
+                raise InputError(f"its weights are in {name}, so it must be given as a file, not a pipe")
+            if Path(name).is_absolute() or ".." in Path(name).parts:
+                raise InputError(f"its weights are in {name}: expected a file inside the model's folder")
+            if not (data_file := self.path.parent / name).is_file():
+                raise InputError(f"its weights are in {data_file}, which is missing")
+            self.data_files.append(data_file)
+        if DESCRIPTION_KEY in outline.metadata:
+            self.description = Description.from_json(outline.metadata[DESCRIPTION_KEY])
+            self.is_sealed = outline.metadata.get(SEAL_KEY) == seal(self._file, outline)
+
+    def _digest(self) -> str:
+        self._file.seek(0)
+        digest = hashlib.file_digest(cast(io.BufferedReader, self._file), "sha256")
+        for path in self.data_files:
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """A network, and the feature transform that is still to be put in front of it."""
+
+    network: ModelFile
+    transform: ModelFile | None
+
+    @property
+    def name(self) -> str:
+        """The files, for messages."""
+        return self.network.name + (f" with {self.transform.name}" if self.transform else "")
+
+    @property
+    def network_digest(self) -> str:
+        """An imported file goes by the name of its source, for as long as nothing else has edited it."""
+        imported = self.network.description
+        return imported.network_digest if imported and self.network.is_sealed else self.network.digest
+
+    @property
+    def transform_digest(self) -> str:
+        """The digest of the transform, whether given here or imported earlier; empty if there is none."""
+        if self.transform:
+            return self.transform.digest
+        return self.network.description.transform_digest if self.network.description else ""
+
+    @property
+    def model_id(self) -> str:
+        """The name by which a client asks a server for exactly these weights."""
+        return "+".join(filter(None, [self.network_digest, self.transform_digest]))
+
+
+@contextmanager
+def open_source(network: str | Path, transform: str | Path | None = None) -> Iterator[ModelSource]:
+    """Open a model and its feature transform. Strings are Kaldi file names, so they may be pipes."""
+    with ExitStack() as stack:
+        model = ModelFile(network, stack)
+        front = ModelFile(transform, stack) if transform else None
+        if front and front.format != "nnet1":
+            raise InputError(f"{front.name}: expected a feature transform in nnet1 format")
+        if front and model.description and model.description.transform_digest:
+            if model.description.transform_digest != front.digest:
+                raise InputError(
+                    f"{model.name} was imported with a feature transform, and {front.name} is another: "
+                    "expected the same one or none"
+                )
+            front = None
+        yield ModelSource(model, front)
+
+
+@contextmanager
+def _spool(rxfilename: str | Path) -> Iterator[IO[bytes]]:
+    with tempfile.TemporaryFile() as file:
+        with open_input(rxfilename) as stream:
+            shutil.copyfileobj(stream, file)
+        file.flush()
+        yield file

@@ -1,0 +1,1 @@
+"""The gRPC service: generated stubs, array codec, client and server."""

@@ -1,0 +1,98 @@
+"""Claim an address. gRPC alone would take over a live server's socket."""
+
+import errno
+import fcntl
+import ipaddress
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import grpc
+
+from bridge.errors import InputError, naming
+from bridge.rpc.address import Address, TcpAddress, UnixAddress
+
+_TAKEN = "another server is listening there"
+
+
+@contextmanager
+def claim(address: Address) -> Iterator[None]:
+    """Hold `address` against other servers, or fail before time is spent on loading models."""
+    if isinstance(address, TcpAddress):
+        with naming(f"cannot listen on {address}"):
+            _check_port(address)
+        yield
+        return
+    lock = Path(f"{address.path}.lock")
+    with naming(f"cannot listen on {address}"):
+        descriptor = _lock(lock)
+    try:
+        with naming(f"cannot listen on {address}"):
+            _check_socket(address)
+        yield
+    finally:
+        lock.unlink(missing_ok=True)
+        os.close(descriptor)
+
+
+def bind(server: grpc.Server, address: Address) -> Address:
+    """Listen on `address`, and return it with the port that 0 stood for."""
+    # A socket file takes its mode from the umask, so it is never open to others even briefly.
+    umask = os.umask(0o177)
+    try:
+        port = server.add_insecure_port(address.target)
+    except RuntimeError:
+        raise InputError(f"cannot listen on {address}: it is in use, or not allowed") from None
+    finally:
+        os.umask(umask)
+    return TcpAddress(address.host, port) if isinstance(address, TcpAddress) else address
+
+
+def is_local(address: Address) -> bool:
+    """Whether only this machine can reach `address`."""
+    if isinstance(address, UnixAddress):
+        return True
+    with naming(str(address)):
+        found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+    return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)
+
+
+def _lock(path: Path) -> int:
+    """The kernel drops the lock when its holder dies, so a crash leaves nothing to clean up."""
+    while True:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            raise InputError(_TAKEN) from None
+        if os.fstat(descriptor).st_nlink:
+            return descriptor
+        os.close(descriptor)  # its last holder removed it between our open and our lock
+
+
+def _check_socket(address: UnixAddress) -> None:
+    if not os.path.lexists(address.path):
+        return
+    if not address.path.is_socket():
+        raise InputError("that file exists and is not a socket")
+    with socket.socket(socket.AF_UNIX) as probe:
+        try:
+            probe.connect(os.fspath(address.path))
+        except ConnectionRefusedError:
+            return  # left by a server that died
+    raise InputError(_TAKEN)
+
+
+def _check_port(address: TcpAddress) -> None:
+    """gRPC is content to get any one of a name's addresses, so two servers could split `localhost`."""
+    for family, kind, _, _, where in socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM):
+        try:
+            with socket.socket(family, kind) as probe:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                probe.bind(where)
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise InputError(_TAKEN) from None
