@@ -2,18 +2,24 @@
 
 from bridge.engine.request import Options, Utterance
 from bridge.errors import BridgeError
-from bridge.kaldi.readers import RandomAccessTable, read_matrices, read_vectors
+from bridge.kaldi.readers import RandomAccessTable, read_alignments, read_matrices, read_vectors
 from bridge.kaldi.writers import open_writer
-from bridge.rpc.client import Client, RemoteModel
+from bridge.rpc.client import Client
+from bridge.rpc.remote import RemoteModel
+from bridge.training import Corpus, FrameBatch, SequenceBatch
 
 __all__ = [
     "BridgeError",
     "Client",
+    "Corpus",
+    "FrameBatch",
     "Options",
     "RandomAccessTable",
     "RemoteModel",
+    "SequenceBatch",
     "Utterance",
     "open_writer",
+    "read_alignments",
     "read_matrices",
     "read_vectors",
 ]

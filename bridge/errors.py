@@ -16,6 +16,10 @@ class UnsupportedModelError(InputError):
     """A well-formed Kaldi model uses something that has no ONNX translation here."""
 
 
+class OutOfMemoryError(InputError):
+    """The device has too little memory for a batch."""
+
+
 class UnknownModelError(BridgeError):
     """The server is up but does not hold the model."""
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from bridge.decode.programs import use_kaldi
+from bridge.kaldi.programs import use_kaldi
 
 from support import DEMO, ROOT, SHARED, run
 
@@ -22,6 +22,7 @@ def environment(tmp_path_factory):
     for name in [name for name in os.environ if name.startswith("KALDI_BRIDGE_") or name == "MAKEFLAGS"]:
         del os.environ[name]
     os.environ["KALDI_BRIDGE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["KALDI_BRIDGE_SERVER_WAIT"] = "1"
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     # The same tests hold on a machine with a GPU: tests/test_gpu.py is where it is used.

@@ -107,6 +107,29 @@ def splice(dim, offsets):
     return ("Splice", dim, dim * len(offsets), f"<ReadVector> [ {' '.join(map(str, offsets))} ]")
 
 
+def nnet3(path, config, seed=1, binary=True):
+    """A random network from Kaldi's nnet3-init, with batch-norm statistics as if it had been trained."""
+    rng = np.random.default_rng(seed)
+
+    def statistics(found):
+        size = len(found[1].split())
+        mean, variance = (" ".join(map(str, v)) for v in (rng.normal(0, 0.5, size), rng.uniform(0.3, 2, size)))
+        return f"<Count> 100 <StatsMean> [ {mean} ] <StatsVar> [ {variance} ]"
+
+    text = run("nnet3-init", f"--srand={seed}", "--binary=false", "-", "-", input=config).stdout
+    text = re.sub(r"<Count> 0 <StatsMean>\s+\[([^]]*)\]\s+<StatsVar>\s+\[[^]]*\]", statistics, text)
+    run("nnet3-copy", f"--binary={binary}", "-", path, input=text)
+    return Path(path)
+
+
+def layer(name, kind, descriptor, settings):
+    """The config lines of an nnet3 component and its node."""
+    return (
+        f"component name={name} type={kind}Component {settings}\n"
+        f"component-node name={name} component={name} input={descriptor}\n"
+    )
+
+
 def onnx_model(path, text, opset=17, **constants):
     """An ONNX file from the body of a graph in ONNX's text syntax."""
     model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : {opset}]> model {text}')
@@ -143,9 +166,7 @@ def server(*arguments, listen=None, **kwargs):
     """A `kaldi-bridge serve` process, with the address that it printed as `.address`."""
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         where = [] if listen == "" else ["--listen", listen or f"unix:{folder}/s"]
-        with running(
-            BRIDGE, "serve", *arguments, *where, stdout=subprocess.PIPE, text=True, **kwargs
-        ) as process:
+        with running(BRIDGE, "serve", *arguments, *where, stdout=subprocess.PIPE, text=True, **kwargs) as process:
             line = process.stdout.readline()
             process.address = shell(f'{line}printf %s "$KALDI_BRIDGE_SERVER"').stdout
             assert line.startswith("export ")

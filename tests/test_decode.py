@@ -28,9 +28,7 @@ def few(demo):
 
 
 def best_paths(folder):
-    return shell(
-        f"gunzip -c {folder}/lat.*.gz | lattice-best-path --acoustic-scale=0.1 ark:- ark,t:- | sort"
-    ).stdout
+    return shell(f"gunzip -c {folder}/lat.*.gz | lattice-best-path --acoustic-scale=0.1 ark:- ark,t:- | sort").stdout
 
 
 def test_the_env_line_keeps_kaldis_best_paths(few):
@@ -98,9 +96,7 @@ def test_odd_names_and_files_as_people_save_them(few):
         shutil.copytree(name, odd / name)
     for name in ("data/feats.scp", "data/text", "data/utt2spk", "data/cmvn.scp", "exp/cmvn_opts"):
         lines = (odd / name).read_text().splitlines()[::-1]
-        (odd / name).write_bytes(
-            "\r\n\r\n".join(line.replace(" ", "\t", 1) for line in lines).encode("utf-8-sig")
-        )
+        (odd / name).write_bytes("\r\n\r\n".join(line.replace(" ", "\t", 1) for line in lines).encode("utf-8-sig"))
     names = {"MODEL": "exp", "GRAPH": "graph", "DATA": "data", "OUT": "out"}
     run("make", "-f", ROOT / "Makefile", "decode", *(f"{k}={odd / v}" for k, v in names.items()))
     for name in ("text", "ctm", "wer"):

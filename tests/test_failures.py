@@ -28,9 +28,7 @@ def test_the_decoder_fails_with_us(table, served):
         forward = f"{BRIDGE} nnet-forward --server={process.address if served else ''} {' '.join(MODEL)}"
 
         def status(rspecifier, wspecifier="ark:-"):
-            return shell(
-                f"{forward} '{rspecifier}' {wspecifier} | {' '.join(DECODER)}", check=False
-            ).returncode
+            return shell(f"{forward} '{rspecifier}' {wspecifier} | {' '.join(DECODER)}", check=False).returncode
 
         assert status("ark:good.ark") == 0
         for rspecifier in ("ark:nan.ark", "ark:cat good.ark; exit 3 |", "ark:cut.ark"):

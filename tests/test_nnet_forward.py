@@ -90,9 +90,7 @@ def test_every_feed_forward_component(binary, option):
     assert_matches_kaldi(option, "--feature-transform=front", "net", FEATS)
 
 
-@pytest.mark.parametrize(
-    "component", [("Softmax", 6, 6), ("Dropout", 6, 6), splice(6, [4]), splice(6, [-2, 2])]
-)
+@pytest.mark.parametrize("component", [("Softmax", 6, 6), ("Dropout", 6, 6), splice(6, [4]), splice(6, [-2, 2])])
 def test_a_network_of_one_component(component):
     assert_matches_kaldi("--no-softmax=true", nnet1("net", component), FEATS)
 
@@ -209,16 +207,10 @@ def test_an_imported_file_stands_alone_and_takes_its_transform_once():
     expected = outputs("nnet-forward", "--feature-transform=front", dnn("net", inputs=12), FEATS)
     bridge("import", "net", "net.onnx", "--feature-transform", "front")
     session = plain_session("net.onnx")
-    assert_same(
-        {k: session.run(None, {"input": x[None]})[0][0] for k, x in read_table(FEATS).items()}, expected
-    )
+    assert_same({k: session.run(None, {"input": x[None]})[0][0] for k, x in read_table(FEATS).items()}, expected)
     for transform in ("", "front"):
-        assert_same(
-            outputs(BRIDGE, "nnet-forward", f"--feature-transform={transform}", "net.onnx", FEATS), expected
-        )
-    assert "other is another" in refused(
-        "nnet-forward", "--feature-transform=other", "net.onnx", FEATS, "ark:-"
-    )
+        assert_same(outputs(BRIDGE, "nnet-forward", f"--feature-transform={transform}", "net.onnx", FEATS), expected)
+    assert "other is another" in refused("nnet-forward", "--feature-transform=other", "net.onnx", FEATS, "ark:-")
 
 
 def test_a_newer_format_is_refused():
@@ -230,9 +222,7 @@ def test_a_newer_format_is_refused():
 def test_env_installs_the_name_and_hands_kaldi_what_we_cannot_run():
     dnn("net")
     nnet1("odd", ("SimpleSentenceAveragingComponent", 6, 6))
-    script = (
-        f'eval "$({BRIDGE} env)"; eval $({BRIDGE} env); nnet-forward --threads=1 "$0" {FEATS} ark:- > out'
-    )
+    script = f'eval "$({BRIDGE} env)"; eval $({BRIDGE} env); nnet-forward --threads=1 "$0" {FEATS} ark:- > out'
     assert "kaldi-bridge" in run("sh", "-c", script, "net").stderr
     assert "WARNING" in run("sh", "-c", script, "cat odd |").stderr
     assert_same(read_table("ark:out"), outputs("nnet-forward", "odd", FEATS))
@@ -251,3 +241,36 @@ def test_onnxruntime_keeps_no_telemetry():
     ]
     run(*command, sys.executable, "-m", "bridge", "nnet-forward", dnn("net"), FEATS, "ark:out")
     assert list(Path("home").iterdir()) == []
+
+
+@pytest.mark.parametrize("binary", [True, False])
+def test_recurrent_convolutional_and_parallel_components(binary):
+    nnet1("left", splice(4, [0, 2]), ("LstmProjected", 8, 3, "<CellDim> 5 <ParamRange> 2 <CellClip> 0.5"))
+    nnet1("right", ("RecurrentComponent", 2, 5, "<ParamScale> 0.5"))
+    nnet1(
+        "net",
+        ("ParallelComponent", 6, 8, "<NestedNnetFilename> left right </NestedNnetFilename>"),
+        splice(8, [-1, 0, 1]),
+        (
+            "FramePoolingComponent",
+            24,
+            16,
+            "<FeatureDim> 8 <CentralOffset> [ 0 -1 ] <PoolSize> [ 2 1 ] <PoolWeight> [ 1 2 3 ]",
+        ),
+        ("ConvolutionalComponent", 16, 18, "<PatchDim> 3 <PatchStep> 1 <PatchStride> 8 <ParamStddev> 1"),
+        ("MaxPoolingComponent", 18, 9, "<PoolSize> 2 <PoolStep> 2 <PoolStride> 3"),
+        ("AveragePoolingComponent", 9, 6, "<PoolSize> 2 <PoolStep> 1 <PoolStride> 3"),
+        ("LengthNormComponent", 6, 6),
+        ("BlstmProjected", 6, 8, "<CellDim> 4 <ParamRange> 1"),
+        ("Rbm", 8, 7, "<VisibleType> gauss <HiddenType> bern <ParamStddev> 2"),
+        ("Rbm", 7, 5, "<VisibleType> bern <HiddenType> gauss <ParamStddev> 2"),
+        binary=binary,
+    )
+    assert_matches_kaldi("net", FEATS, ours=["--batch-frames=20000"])
+    assert float(bridge("import", "net", "net.onnx", "--verify").stdout.split()[-1]) < 1e-4
+
+
+def test_a_forward_lstm_may_be_padded():
+    nnet1("net", splice(6, [-1, 2]), ("LstmProjected", 12, 4, "<CellDim> 5 <ParamRange> 1"))
+    assert "any lengths together" in bridge("info", "net").stdout
+    assert_matches_kaldi("net", FEATS, ours=["--batch-frames=20000"])

@@ -78,9 +78,7 @@ def test_weights_in_a_data_file_are_part_of_the_models_name():
     with server("m.onnx") as served:
         assert_same(forward(f"--server={served.address}", "m.onnx"), LOGITS)
         export(-W)
-        assert "does not hold" in refused(
-            "nnet-forward", f"--server={served.address}", "m.onnx", FEATS, "ark:-"
-        )
+        assert "does not hold" in refused("nnet-forward", f"--server={served.address}", "m.onnx", FEATS, "ark:-")
     assert_same(forward("m.onnx"), {key: -x for key, x in LOGITS.items()})
     Path("m.onnx.data").unlink()
     assert "m.onnx.data, which is missing" in refused("nnet-forward", "m.onnx", FEATS, "ark:-")

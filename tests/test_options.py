@@ -68,8 +68,6 @@ def test_a_bad_config_line_is_named():
 
 
 def test_help_lists_every_option_of_kaldis():
-    names = {
-        line.split()[0] for line in run("nnet-forward", "--help").stderr.splitlines() if line[:4] == "  --"
-    }
+    names = {line.split()[0] for line in run("nnet-forward", "--help").stderr.splitlines() if line[:4] == "  --"}
     assert len(names) > 10
     assert names <= set(bridge("nnet-forward", "--help").stderr.split())

@@ -15,6 +15,7 @@ from bridge.api import BridgeError, Client, Options, Utterance
 from bridge.rpc import codec
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
 from bridge.rpc.generated.kaldi_bridge_pb2_grpc import BridgeStub
+from bridge.rpc.servers import ask
 
 from support import (
     BRIDGE,
@@ -70,8 +71,8 @@ def test_clients_share_batches_and_not_results():
 
         with ThreadPoolExecutor(8) as pool:
             results = list(pool.map(work, range(8)))
-        status = client.status()
-    assert status.batches < status.pieces == status.utterances == 240
+        ((_, status),) = ask(client.servers)
+    assert status.profile.batches + 1 < status.profile.pieces == status.utterances == 240
     for seed, result in enumerate(results):
         arguments = [f"--no-softmax={seed % 2 == 0}", "--feature-transform=front", "wide"]
         assert_same(result, outputs("nnet-forward", *arguments, write_table(FEATS, tables[seed])), 1e-5)
@@ -170,9 +171,7 @@ def test_the_default_socket_is_private_and_goes_with_its_server(expected, tmp_pa
 @pytest.mark.parametrize("listen", ["unix:it's 100%?#.sock", "127.0.0.1:0"])
 def test_a_live_address_is_kept_and_a_dead_one_reclaimed(expected, listen):
     with server("net", listen=listen) as first:
-        assert "another server" in refused(
-            "serve", "net", "--listen", first.address.replace("127.0.0.1", "localhost")
-        )
+        assert "another server" in refused("serve", "net", "--listen", first.address.replace("127.0.0.1", "localhost"))
         bridge("status", "--server", first.address)
     with (
         running(BRIDGE, "status", "--server", first.address, "--wait", "60") as waiting,

@@ -134,9 +134,7 @@ def test_an_scp_as_people_save_it():
 
 
 def test_a_text_archive_as_people_save_it():
-    Path("a.ark").write_bytes(
-        "a\t[\r\n 1 2\r\n 3 4 ]\r\n\r\n\r\nb [ 1 2 ; 3 4]\r\nc [ 5 6 ]".encode("utf-8-sig")
-    )
+    Path("a.ark").write_bytes("a\t[\r\n 1 2\r\n 3 4 ]\r\n\r\n\r\nb [ 1 2 ; 3 4]\r\nc [ 5 6 ]".encode("utf-8-sig"))
     assert {key: m.tolist() for key, m in read_matrices("ark:a.ark")} == {
         "a": [[1, 2], [3, 4]],
         "b": [[1, 2], [3, 4]],
@@ -198,9 +196,7 @@ def test_an_archive_cut_anywhere_but_a_records_end_fails(arguments):
         assert list(read_table("ark,p:cut")) == ["key"]
 
 
-@pytest.mark.parametrize(
-    "wspecifier", ["ark:/dev/full", "ark:| cat >/dev/null; exit 3", "ark,scp:a,/dev/full"]
-)
+@pytest.mark.parametrize("wspecifier", ["ark:/dev/full", "ark:| cat >/dev/null; exit 3", "ark,scp:a,/dev/full"])
 def test_a_failed_write_is_an_error(wspecifier):
     with pytest.raises(BridgeError, match="cannot write to"):
         write_table(wspecifier, TABLE)
@@ -254,9 +250,7 @@ def test_importing_kaldi_io_leaves_no_trace():
     assert shell(f"env -u KALDI_ROOT {sys.executable} -c '{code}'").stderr == ""
 
 
-keys = st.binary(min_size=1, max_size=8).map(
-    lambda b: os.fsdecode(b"k" + bytes(c for c in b if 32 < c != 127))
-)
+keys = st.binary(min_size=1, max_size=8).map(lambda b: os.fsdecode(b"k" + bytes(c for c in b if 32 < c != 127)))
 matrices = hnp.arrays(np.float32, hnp.array_shapes(min_dims=2, max_dims=2), elements={"allow_nan": False})
 
 

@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 from bridge.cli.main import COMMANDS
 
+BATCH_FRAMES_HELP = "Batch up to this many padded frames, even where batching does not pay"
+
 
 def make_parser(command: str, example: str) -> argparse.ArgumentParser:
     """A parser whose help ends with `example`."""
@@ -17,12 +19,6 @@ def make_parser(command: str, example: str) -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-
-
-def add_device_arguments(parser: argparse.ArgumentParser) -> None:
-    """The options that say where a server runs its models."""
-    parser.add_argument("--device", default="auto", help="auto (a GPU if there is one), cpu, cuda or cuda:N")
-    parser.add_argument("--threads", type=int, default=0, metavar="N", help="default: every usable core")
 
 
 def positive(kind: type[int] | type[float]) -> Callable[[str], float]:

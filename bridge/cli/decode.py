@@ -1,38 +1,110 @@
 """`kaldi-bridge decode`."""
 
 import argparse
-import dataclasses
 import logging
+import os
+import shlex
+import tempfile
 from contextlib import ExitStack
+from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any
 
-from bridge.cli.arguments import add_device_arguments, make_parser, positive
+from bridge.cli.arguments import make_parser, positive
+from bridge.cli.connecting import add_access_arguments, connect
+from bridge.cli.resources import add_resource_arguments, resources_from
+from bridge.decode.assembling import Choices, assemble, chosen_file
+from bridge.decode.checks import check_sizes, check_tokens
 from bridge.decode.data import Data
-from bridge.decode.decoding import decode, private_server
-from bridge.decode.programs import use_kaldi
+from bridge.decode.decoding import decode
 from bridge.decode.system import Search, System
-from bridge.errors import InputError
+from bridge.engine.engine import Engine
+from bridge.engine.request import Options
+from bridge.errors import InputError, UnknownModelError
+from bridge.kaldi.programs import use_kaldi
 from bridge.model.device import usable_cores
 from bridge.model.experiment import Experiment
-from bridge.model.source import open_source
+from bridge.model.source import ModelSource, open_source
+from bridge.rpc.address import ENVIRONMENT_VARIABLE, UnixAddress
+from bridge.rpc.security import TOKEN_FILE_VARIABLE, TOKEN_VARIABLE
+from bridge.rpc.server import serving
 
 log = logging.getLogger(__name__)
+
+_CHUNK_OPTIONS = (
+    *("frames_per_chunk", "extra_left_context", "extra_right_context"),
+    *("extra_left_context_initial", "extra_right_context_final"),
+)
 
 
 def run(argv: list[str]) -> None:
     args = _parser().parse_args(argv[1:])
     use_kaldi()
-    system = _system(args)
-    data = Data.read(args.data, needs_cmvn=bool(system.options("cmvn_opts")))
+    experiment = Experiment.find(args.model.absolute())
+    if args.srcdir:
+        if not args.srcdir.is_dir():
+            raise InputError(f"{args.srcdir}: no such folder")
+        experiment = replace(experiment, folder=args.srcdir.absolute())
     with ExitStack() as stack:
-        source = stack.enter_context(open_source(system.experiment.network, system.transform))
-        if source.network.format == "nnet1" and not system.counts and args.class_frame_counts is None:
-            raise InputError(f"{system.experiment.folder}: expected ali_train_pdf.counts, for the priors")
-        server = args.server or stack.enter_context(private_server(source, args.device, args.threads))
-        report = decode(system, source, data, args.out.absolute(), server, args.nj, args.cmd)
-    log.info("Decoded %d utterances into %s", len(data.feats), args.out)
+        transform = chosen_file(args.feature_transform, experiment.transform)
+        source = stack.enter_context(open_source(experiment.network, transform))
+        system = assemble(experiment, source, _choices(args))
+        waveforms = bool(system.description.sample_rate)
+        data = Data.read(args.data, waveforms=waveforms, cmvn=system.cmvn is not None, ivectors=system.ivectors)
+        check_sizes(system, data)
+        where, precision = _place_model(stack, args, source, system)
+        if not args.trust_tokens:
+            check_tokens(system, data, where)
+        model_id = f"{source.model_id} {precision}"
+        report = decode(system, model_id, data, args.out.absolute(), args.nj, args.cmd, where)
+    log.info("Decoded %d utterances into %s", len(data.keys), args.out)
     if report:
         print(report)
+
+
+def _place_model(
+    stack: ExitStack, args: argparse.Namespace, source: ModelSource, system: System
+) -> tuple[list[str], str]:
+    """The options that tell each job where its model runs, and the precision that it will run at."""
+    is_remote = bool(args.cmd) and Path(args.cmd[0]).name != "run.pl"
+    if address := os.environ.get(ENVIRONMENT_VARIABLE) if args.server is None else args.server:
+        if (
+            is_remote
+            and os.environ.get(TOKEN_VARIABLE)
+            and not (args.token_file or os.environ.get(TOKEN_FILE_VARIABLE))
+        ):
+            raise InputError(f"a launcher does not pass ${TOKEN_VARIABLE} on to its jobs: use --token-file")
+        try:
+            with connect(address, args) as client:
+                precision = client.find(source, args.precision).info.precision
+            access = [
+                f"--tls-ca={args.tls_ca or ''}",
+                f"--token-file={args.token_file or ''}",
+                f"--insecure={args.insecure}",
+            ]
+            return [f"--server={address}", f"--precision={precision}", *access], precision
+        except UnknownModelError as error:
+            if args.server:
+                raise
+            log.warning("Not using $%s, because %s", ENVIRONMENT_VARIABLE, error)
+    precision = args.precision or "float32"
+    if is_remote:
+        log.info("Jobs on other hosts cannot reach a private server, so each runs the model itself; see --server")
+        use_gpu = {"auto": "optional", "cpu": "no"}.get(args.device, "yes")
+        return [
+            "--server=",
+            f"--use-gpu={use_gpu}",
+            f"--threads={args.threads or 1}",
+            f"--precision={precision}",
+        ], precision
+    # The server is inside this process, so it cannot outlive it. $TMPDIR may be too long for a socket.
+    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="kaldi-bridge-", dir="/tmp"))
+    engine = stack.enter_context(Engine(resources_from(args)))
+    is_nnet3 = system.description.origin == "nnet3"
+    usual = Options(frame_subsampling_factor=system.description.subsampling * is_nnet3, looped=bool(args.looped))
+    server = stack.enter_context(serving(engine, {source: usual}, UnixAddress(Path(folder, "server.sock"))))
+    # It never comes back, so jobs should not wait for it.
+    return [f"--server={server.address}", "--server-wait=0"], precision
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -42,50 +114,56 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--model", required=True, type=Path, help="an experiment folder, or a model file in one")
     add("--graph", required=True, type=Path, metavar="DIR", help="has HCLG.fst and words.txt")
-    add("--data", required=True, type=Path, metavar="DIR", help="has feats.scp, and text for a WER")
-    add("--out", required=True, type=Path, metavar="DIR", help="the decode folder to write")
+    add("--data", required=True, type=Path, metavar="DIR", help="has feats.scp or wav.scp, and text for a WER")
+    add("--out", required=True, type=Path, metavar="DIR", help="the decode folder to write or resume")
+    add("--ivectors", type=Path, metavar="DIR", help="has ivector_online.scp and ivector_period")
     add("--nj", type=positive(int), default=usable_cores(), metavar="N", help="jobs (default: one a core)")
-    add("--cmd", help="a launcher such as 'run.pl' or 'slurm.pl --mem 4G' (default: run the jobs here)")
-    add("--server", metavar="ADDR", help="use this server instead of starting one")
-    add("--frame-shift", type=positive(float), default=0.01, metavar="S", help="seconds a frame, for the CTM")
-    add_device_arguments(parser)
+    add(
+        "--cmd",
+        type=shlex.split,
+        default=[],
+        help="a launcher such as 'slurm.pl --mem 4G' (default: run here)",
+    )
+    add(
+        "--server",
+        metavar="ADDR[,ADDR]",
+        help=f"servers to use (default: ${ENVIRONMENT_VARIABLE}, or start one)",
+    )
+    add(
+        "--frame-shift",
+        type=positive(float),
+        metavar="S",
+        help="seconds an output frame (default: the model's)",
+    )
+    add(
+        "--trust-tokens",
+        action="store_true",
+        help="do not test a CTC graph's tokens against the model's output",
+    )
+    add_resource_arguments(parser)
+    add_access_arguments(parser)
     add = parser.add_argument_group("instead of what the model's folder has (empty for none)").add_argument
     add("--srcdir", type=Path, metavar="DIR", help="the experiment folder, for a model kept elsewhere")
     add("--transition-model", type=Path, metavar="FILE")
     add("--feature-transform", metavar="FILE")
     add("--class-frame-counts", metavar="FILE")
-    add = parser.add_argument_group("search (the defaults are those of Kaldi's scripts)").add_argument
+    add = parser.add_argument_group("nnet3 models (as for nnet3-compute)").add_argument
+    add("--frame-subsampling-factor", type=positive(int), metavar="N")
+    for name in _CHUNK_OPTIONS:
+        add(f"--{name.replace('_', '-')}", type=int, metavar="N")
+    add("--looped", action="store_true", default=None)
+    add = parser.add_argument_group("search (the defaults are those of Kaldi's recipes for such a model)").add_argument
     for name, default in vars(Search()).items():
         add(f"--{name.replace('_', '-')}", type=positive(type(default)), metavar="X")
     return parser
 
 
-def _system(args: argparse.Namespace) -> System:
-    experiment = Experiment.find(args.model.absolute())
-    if args.srcdir:
-        experiment = dataclasses.replace(experiment, folder=args.srcdir.absolute())
-    graph = args.graph.absolute()
-    places = (
-        [args.transition_model]
-        if args.transition_model
-        else [folder / "final.mdl" for folder in (experiment.folder, graph, graph.parent)]
-    )
-    for choices in ([experiment.folder], [graph / "HCLG.fst"], places):
-        if not any(path.exists() for path in choices):
-            raise InputError(f"expected to find {' or '.join(map(str, choices))}")
-    given = {field.name: getattr(args, field.name) for field in dataclasses.fields(Search)}
-    return System(
-        experiment,
-        transform=_chosen(args.feature_transform, experiment.transform),
-        counts=_chosen(args.class_frame_counts, experiment.counts),
-        transition_model=next(path for path in places if path.exists()).absolute(),
-        graph=graph,
-        search=Search(**{name: value for name, value in given.items() if value is not None}),
-        frame_shift=args.frame_shift,
-    )
+def _choices(args: argparse.Namespace) -> Choices:
+    def given(*names: str) -> dict[str, Any]:
+        return {name: value for name, value in vars(args).items() if name in names and value is not None}
 
-
-def _chosen(option: str | None, default: Path | None) -> Path | None:
-    if option is None:
-        return default
-    return Path(option).absolute() if option else None
+    return Choices(
+        **given(*(field.name for field in fields(Choices))),
+        search=given(*vars(Search())),
+        chunks=given(*_CHUNK_OPTIONS, "looped"),
+    )

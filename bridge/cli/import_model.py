@@ -1,28 +1,104 @@
 """`kaldi-bridge import`."""
 
+import argparse
 import logging
+import re
+from dataclasses import replace
 from pathlib import Path
+from typing import get_args
 
-from bridge.cli.arguments import make_parser
-from bridge.errors import InputError
+import numpy as np
+
+from bridge.cli.arguments import make_parser, positive
+from bridge.decode.verifying import TOLERANCE, largest_difference
+from bridge.errors import BridgeError, InputError
 from bridge.files import replace_file
 from bridge.importer.convert import convert
-from bridge.model.experiment import model_files
+from bridge.importer.foreign.declared import LAYOUTS
+from bridge.kaldi.objects import open_object
+from bridge.kaldi.tokens import read_tokens
+from bridge.model.description import LengthsForm, WaveformScale
+from bridge.model.experiment import model_files, usual_subsampling
+from bridge.model.settings import Settings
 from bridge.model.source import open_source
 
 log = logging.getLogger(__name__)
 
+_VARIANCE_FLOOR = 1e-20
+
 
 def run(argv: list[str]) -> None:
-    parser = make_parser("import", "kaldi-bridge import exp/dnn dnn.onnx")
-    parser.add_argument("model", metavar="MODEL", help="a Kaldi or ONNX model, or an experiment folder")
-    parser.add_argument("out", metavar="OUT.onnx", type=Path)
-    parser.add_argument("--feature-transform", metavar="FILE", help="an nnet1 transform to put in front")
-    args = parser.parse_args(argv[1:])
-
+    args = _parser().parse_args(argv[1:])
     with open_source(*model_files(args.model, args.feature_transform)) as source:
         for file in filter(None, [source.network, source.transform]):
             if file.format != "onnx" and file.path and args.out.exists() and args.out.samefile(file.path):
                 raise InputError(f"{args.out} is the Kaldi file being imported: expected another name")
-        replace_file(args.out, convert(source))
+        source = replace(source, settings=_settings(args, source.network.format == "nnet3"))
+        content = convert(source)
+        if args.verify:
+            difference = largest_difference(source, content)
+            print(f"largest difference from Kaldi: {difference:.3g}")
+            if not difference <= TOLERANCE:
+                raise BridgeError(f"{args.out} is not written: expected a difference of at most {TOLERANCE}")
+    replace_file(args.out, content)
     log.info("Imported %s as %s", source.name, args.out)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = make_parser("import", "kaldi-bridge import exp/chain chain.onnx --verify")
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a Kaldi or ONNX model, or an experiment folder")
+    add("out", metavar="OUT.onnx", type=Path)
+    add("--output", "--output-node", default="", metavar="NAME", help="the nnet3 or ONNX output to use")
+    add("--tokens", type=Path, metavar="FILE", help="a CTC model's `symbol id` lines")
+    add("--frame-shift", type=positive(float), default=0.0, metavar="S", help="seconds an output frame")
+    add = parser.add_argument_group("in front of the network, in this order").add_argument
+    add("--feature-transform", metavar="FILE", help="an nnet1 transform")
+    add("--global-cmvn", metavar="STATS", help="normalise mean and variance by compute-cmvn-stats' matrix")
+    add("--splice", type=_offsets, default=(), metavar="LEFT[,RIGHT]", help="frames of context to splice")
+    add = parser.add_argument_group("Kaldi models").add_argument
+    add("--verify", action="store_true", help="compare with Kaldi's program, and print the largest difference")
+    add(
+        "--frame-subsampling-factor",
+        type=positive(int),
+        metavar="N",
+        help="nnet3 (default: the folder's, or 1)",
+    )
+    add("--looped", action="store_true", help="nnet3: take an i-vector for every frame, for --looped")
+    add = parser.add_argument_group("ONNX models, where `info` cannot tell").add_argument
+    add(
+        "--layout",
+        default="",
+        type=str.upper,
+        choices=("", *LAYOUTS),
+        metavar="|".join(LAYOUTS),
+        help="input axes",
+    )
+    add("--input-dim", type=positive(int), default=0, metavar="D", help="the size of a frame")
+    add("--lengths-form", choices=get_args(LengthsForm), help="what the second input holds")
+    add("--sample-rate", type=positive(int), default=0, metavar="HZ", help="for a model that takes a waveform")
+    add("--waveform-scale", choices=get_args(WaveformScale), help="-1 to 1, unit variance, or 16-bit range")
+    return parser
+
+
+def _offsets(text: str) -> tuple[int, ...]:
+    if not (found := re.fullmatch(r"([0-9]{1,4})(?:,([0-9]{1,4}))?", text)):
+        raise argparse.ArgumentTypeError(f"expected counts of frames such as 5 or 5,3, got {text}")
+    return tuple(range(-int(found[1]), int(found[2] or found[1]) + 1))
+
+
+def _settings(args: argparse.Namespace, is_nnet3: bool) -> Settings:
+    factor = args.frame_subsampling_factor or (usual_subsampling(args.model) if is_nnet3 else 0)
+    shift, scale = _read_cmvn(args.global_cmvn) if args.global_cmvn else ((), ())
+    same_name = {name: value for name, value in vars(args).items() if name in Settings.__dataclass_fields__}
+    same_name["tokens"] = read_tokens(args.tokens) if args.tokens else ()
+    return Settings(**same_name, subsampling=factor * (factor > 1), shift=shift, scale=scale)
+
+
+def _read_cmvn(rxfilename: str) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    with open_object(rxfilename) as reader:
+        stats = reader.array(2).astype(np.float64)
+        if len(stats) != 2 or stats.shape[1] < 2 or not np.isfinite(stats).all() or stats[0, -1] <= 0:
+            raise InputError(f"expected CMVN statistics (2 rows, the first ending in a count), found {stats.shape}")
+    mean, square = stats[:, :-1] / stats[0, -1]
+    return tuple((-mean).tolist()), tuple((np.maximum(square - mean**2, _VARIANCE_FLOOR) ** -0.5).tolist())

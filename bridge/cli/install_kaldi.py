@@ -8,7 +8,5 @@ from bridge.decode.install import install_kaldi
 
 def run(argv: list[str]) -> None:
     parser = make_parser("install-kaldi", "kaldi-bridge install-kaldi ~/kaldi && export KALDI_PATH=~/kaldi")
-    parser.add_argument(
-        "folder", metavar="DIR", type=Path, help="a new or empty folder; programs go in DIR/bin"
-    )
+    parser.add_argument("folder", metavar="DIR", type=Path, help="a new or empty folder; programs go in DIR/bin")
     install_kaldi(parser.parse_args(argv[1:]).folder)

@@ -16,12 +16,21 @@ log = logging.getLogger(__name__)
 # name: (module, summary)
 COMMANDS = {
     "nnet-forward": ("nnet_forward", "Kaldi's nnet-forward, for nnet1 and ONNX models"),
+    "nnet3-compute": ("nnet3_compute", "Kaldi's nnet3-compute, for nnet3 and ONNX models"),
+    "nnet3-latgen-faster": ("nnet3_latgen_faster", "Kaldi's nnet3-latgen-faster, likewise"),
     "env": ("env", "print the shell lines that put Kaldi's program names first on PATH"),
     "serve": ("serve", "hold models and run them for any number of jobs"),
     "status": ("status", "show a server's models, device and load"),
     "import": ("import_model", "write a model as one self-contained ONNX file"),
+    "info": ("info", "show what a model takes and gives, and how it will be batched"),
+    "mkgraph": ("mkgraph", "build the graph and transition model for a CTC model"),
     "decode": ("decode", "decode a data folder to lattices, text, CTM and WER"),
     "install-kaldi": ("install_kaldi", "install conda-forge's build of Kaldi into a folder"),
+}
+ALIASES = {
+    "nnet3-compute-batch": "nnet3-compute",
+    "nnet3-latgen-faster-batch": "nnet3-latgen-faster",
+    "nnet3-latgen-faster-parallel": "nnet3-latgen-faster",
 }
 
 
@@ -40,18 +49,22 @@ def _run(argv: list[str]) -> int:
     if argv[:1] in (["-h"], ["--help"], ["help"]):
         print(_usage(), flush=True)
         return 0
-    if not argv or argv[0] not in COMMANDS:
+    if not argv or (command := ALIASES.get(argv[0], argv[0])) not in COMMANDS:
         print(_usage(), *(f"\nUnknown command {word!r}." for word in argv[:1]), sep="\n", file=sys.stderr)
         return 2
     # numpy's BLAS would start a thread a core in every job, and nothing here uses it.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # gRPC's failures reach the user through our own messages.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # The C library's resolver knows every name that the cluster does; gRPC's own knows only DNS and /etc/hosts.
+    os.environ.setdefault("GRPC_DNS_RESOLVER", "native")
     log_to_stderr(argv[0])
     signal.signal(signal.SIGTERM, _terminate)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        signal.signal(signal.SIGHUP, _terminate)
     try:
         try:
-            return int(importlib.import_module(f"bridge.cli.{COMMANDS[argv[0]][0]}").run(argv) or 0)
+            return int(importlib.import_module(f"bridge.cli.{COMMANDS[command][0]}").run(argv) or 0)
         finally:
             sys.stdout.flush()
     except (BridgeError, OSError) as error:

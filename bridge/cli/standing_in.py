@@ -2,99 +2,181 @@
 
 import logging
 import os
-import shutil
 import signal
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, fields
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn, cast, get_args
 
-from bridge.engine.request import Forwarder
+from bridge.cli.arguments import BATCH_FRAMES_HELP
+from bridge.engine.profile import Profile
+from bridge.engine.request import Forwarder, Matrix, Options, Output, Utterance
 from bridge.errors import InputError, UnknownModelError, UnsupportedModelError
-from bridge.kaldi.options import StandardOptions, option
-from bridge.kaldi.specifiers import parse_rspecifier, parse_wspecifier
-from bridge.kaldi.streams import is_file_name, real_stdout
-from bridge.model.device import choose_device
+from bridge.kaldi.options import StandardOptions, kaldis_own, option
+from bridge.kaldi.programs import find_program
+from bridge.kaldi.readers import read_matrices
+from bridge.kaldi.specifiers import parse_rspecifier, parse_wspecifier, split_offset
+from bridge.kaldi.streams import is_file_name, open_output, real_stdout, write_all
+from bridge.kaldi.text import to_bytes
+from bridge.model.device import Precision, choose_device
 from bridge.model.source import ModelSource
 from bridge.rpc.address import ENVIRONMENT_VARIABLE
 
 log = logging.getLogger(__name__)
 
+USE_GPU_HELP = "yes|no|optional|wait; with a server, the server's device decides"
 _DEVICES = {"yes": "cuda", "wait": "cuda", "optional": "auto", "no": "cpu"}
 
 
 @dataclass
 class BridgeOptions(StandardOptions):
-    """The options that Kaldi's programs lack."""
+    """The options that all of these commands have."""
 
-    server: str | None = option(None, f"unix:PATH or HOST:PORT; if not given, ${ENVIRONMENT_VARIABLE}")
-    threads: int = option(1, "Threads for inference in this process; 0 for every usable core")
+    use_gpu: str = option("no", USE_GPU_HELP)
+    server: str | None = option(None, f"unix:PATH or HOST:PORT; if not given, ${ENVIRONMENT_VARIABLE}", ours=True)
+    threads: int = option(1, "Threads for inference in this process; 0 for every usable core", ours=True)
+    batch_frames: int = option(0, BATCH_FRAMES_HELP, ours=True)
+    pool: str = option("", "max|average|sum|sqrt-n|first|last, over time, before any log and priors", ours=True)
+    pool_stride: int = option(0, "Frames to pool into each row; 0 for one row an utterance", ours=True)
+    segments: str = option("", "For a waveform model: a segments file that cuts up the recordings", ours=True)
+    greedy_path: str = option("", "A file for each frame's best column, as `key id id ...` lines", ours=True)
+    precision: str = option("", "float32|tf32|fp16|int8; if not given, float32 or the server's", ours=True)
+    profile: bool = option(False, "Log where the time went", ours=True)
+    server_wait: float = option(
+        -1.0, "Seconds to wait for a server; if negative, $KALDI_BRIDGE_SERVER_WAIT or 30", ours=True
+    )
+    shared_memory: bool = option(True, "Take results from a server on this host through shared memory", ours=True)
+    tls_ca: str = option("", "The certificate to trust; if not given, $KALDI_BRIDGE_TLS_CA", ours=True)
+    token_file: str = option("", "The server's token; if not given, $KALDI_BRIDGE_TOKEN_FILE", ours=True)
+    insecure: bool = option(False, "Reach a server on another host without TLS", ours=True)
+
+    def request(self, **others: Any) -> Options:
+        """The engine's options: those of the same name here, and `others`."""
+        given = {name: value for name, value in vars(self).items() if name in Options.__dataclass_fields__}
+        given.update(others, pool=self.pool or None)
+        return Options(**given)
 
 
 @contextmanager
-def open_forwarder(source: ModelSource, options: BridgeOptions, use_gpu: str) -> Iterator[Forwarder]:
+def open_forwarder(
+    argv: Sequence[str], args: BridgeOptions, source: ModelSource, usual: Options
+) -> Iterator[Forwarder]:
     """The model on the named server, else in this process. Each path imports only what it needs."""
-    if use_gpu not in _DEVICES:
-        raise InputError(f"Invalid option --use-gpu={use_gpu}: expected yes, no, optional or wait")
-    address = os.environ.get(ENVIRONMENT_VARIABLE) if options.server is None else options.server
+    if args.use_gpu not in _DEVICES:
+        raise InputError(f"Invalid option --use-gpu={args.use_gpu}: expected yes, no, optional or wait")
+    if args.precision not in ("", *get_args(Precision)):
+        raise InputError(f"Invalid option --precision={args.precision}: expected {', '.join(get_args(Precision))}")
     with ExitStack() as stack:
-        forwarder: Forwarder | None = None
-        if address:
-            from bridge.rpc.client import Client
-
-            try:
-                forwarder = stack.enter_context(Client(address)).find(source)
-                log.info("Running %s on the server at %s", source.name, address)
-            except UnknownModelError as error:
-                # Recipes also pass small ad-hoc networks, which no server is expected to hold.
-                if options.server:
-                    raise
-                log.warning("Running in this process, because %s", error)
-                stack.close()
-        if forwarder is None:
-            from bridge.engine.local import Engine, LocalModel
-
-            device = choose_device(_DEVICES[use_gpu], wait=use_gpu == "wait")
-            engine = stack.enter_context(Engine(device, options.threads))
-            forwarder = LocalModel(engine, source)
-            log.info("Running %s in this process, on %s", source.name, engine.device)
+        try:
+            forwarder = _on_server(stack, args, source) or _in_process(stack, args, source, usual)
+        except UnsupportedModelError as error:
+            _hand_over(argv, args, source, error)
         yield forwarder
+
+
+def read_inputs(rspecifier: str, args: BridgeOptions, forwarder: Forwarder) -> Iterator[Utterance]:
+    """Features, or recordings if that is what the model takes."""
+    if forwarder.sample_rate:
+        from bridge.kaldi.waves import read_waves
+
+        waves = read_waves(rspecifier, args.segments)
+        return (Utterance(key, wave.samples, sample_rate=wave.rate) for key, wave in waves)
+    if args.segments:
+        raise InputError("--segments needs a model that takes a waveform")
+    return (Utterance(key, features) for key, features in read_matrices(rspecifier))
+
+
+def write_outputs(
+    forwarder: Forwarder,
+    utterances: Iterable[Utterance],
+    options: Options,
+    args: BridgeOptions,
+    write: Callable[[Output], None],
+) -> None:
+    """Run the model and `write` each output, with what --greedy-path and --profile ask for."""
+    profile = Profile()
+    with ExitStack() as stack:
+        greedy = stack.enter_context(open_output(args.greedy_path)) if args.greedy_path else None
+        for output in stack.enter_context(closing(forwarder.stream(profile.reading(utterances), options, profile))):
+            best: list[int] = []
+
+            def watched(blocks: Iterable[Matrix], best: list[int]) -> Iterator[Matrix]:
+                for block in blocks:
+                    best += block.argmax(axis=1).tolist() if greedy else []
+                    start = time.perf_counter()
+                    yield block
+                    profile.writing_seconds += time.perf_counter() - start
+
+            write(replace(output, blocks=watched(output.blocks, best)))
+            if greedy:
+                write_all(greedy, to_bytes(f"{output.key} {' '.join(map(str, best))}\n"))
+    if args.profile:
+        log.info("Profile: %s", profile)
 
 
 def check_tables(rspecifier: str, wspecifier: str) -> None:
     """Refuse, before the output is emptied, a missing input or one that is the output."""
     source, spec = parse_rspecifier(rspecifier).rxfilename, parse_wspecifier(wspecifier)
-    if not is_file_name(source) or source.rpartition(":")[2].isdigit():
+    if not is_file_name(source):
         return
-    if not Path(source).exists():
+    if not (path := Path(split_offset(source)[0])).exists():
         raise InputError(f"{source}: No such file or directory")
     for name in filter(None, [spec.archive, spec.script] if spec.archive is not None else []):
-        if is_file_name(name) and Path(name).is_file() and Path(name).samefile(source):
+        if is_file_name(name) and Path(name).is_file() and path.samefile(name):
             raise InputError(f"{name} is both the input and the output: expected another name")
 
 
-def hand_over(argv: Sequence[str], source: ModelSource, reason: UnsupportedModelError) -> NoReturn:
+def _on_server(stack: ExitStack, args: BridgeOptions, source: ModelSource) -> Forwarder | None:
+    if not (address := os.environ.get(ENVIRONMENT_VARIABLE) if args.server is None else args.server):
+        return None
+    from bridge.rpc.client import Client
+
+    client = Client(
+        address,
+        wait=args.server_wait if args.server_wait >= 0 else None,
+        token_file=args.token_file,
+        tls_ca=args.tls_ca,
+        insecure=args.insecure,
+        shared_memory=args.shared_memory,
+    )
+    try:
+        model = stack.enter_context(client).find(source, args.precision)
+    except UnknownModelError as error:
+        # Recipes also pass small ad-hoc networks, which no server is expected to hold.
+        if args.server:
+            raise
+        log.warning("Running in this process, because %s", error)
+        stack.close()
+        return None
+    log.info("Running %s on the server at %s, in %s", source.name, model.server.address, model.info.precision)
+    return model
+
+
+def _in_process(stack: ExitStack, args: BridgeOptions, source: ModelSource, usual: Options) -> Forwarder:
+    from bridge.engine.engine import Engine, Resources
+    from bridge.engine.local import LocalModel
+
+    device = choose_device(_DEVICES[args.use_gpu], wait=args.use_gpu == "wait")
+    precision = cast(Precision, args.precision or "float32")
+    engine = stack.enter_context(Engine(Resources(device, args.threads, args.batch_frames, precision)))
+    model = LocalModel(engine, source, usual)
+    log.info("Running %s in this process, on %s", source.name, engine.device)
+    return model
+
+
+def _hand_over(argv: Sequence[str], args: BridgeOptions, source: ModelSource, reason: Exception) -> NoReturn:
     """Become Kaldi's own program of the same name, so that the `env` line breaks no recipe."""
-    others = [folder for folder in os.get_exec_path() if not Path(folder, "../env.py").exists()]
-    program = shutil.which(argv[0], path=os.pathsep.join(others))
-    if not program or source.network.format == "onnx":
+    if not (program := find_program(argv[0])) or args.pool or args.greedy_path or args.precision not in ("", "float32"):
         raise reason
     log.warning("Handing over to %s, because of %s", program, reason)
-    ours = {field.name for field in fields(BridgeOptions)} - {field.name for field in fields(StandardOptions)}
-    arguments = [word for word in argv[1:] if _option_name(word) not in ours]
+    arguments = kaldis_own(type(args), argv[1:])
     for file in filter(None, [source.network, source.transform]):
-        if not file.path:  # a pipe cannot be read twice
-            os.set_inheritable(file.fileno(), True)
-            copy = f"/dev/fd/{file.fileno()}"
-            arguments = [_replaced(word, file.name, copy) for word in arguments]
+        arguments = [_replaced(word, file.name, file.share()) for word in arguments]
     os.dup2(real_stdout(), 1)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     os.execv(program, [argv[0], *arguments])
-
-
-def _option_name(word: str) -> str:
-    return word[2:].partition("=")[0].lower().replace("-", "_") if word.startswith("--") else ""
 
 
 def _replaced(word: str, old: str, new: str) -> str:

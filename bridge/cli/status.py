@@ -1,23 +1,50 @@
 """`kaldi-bridge status`."""
 
+import datetime
+import time
+
 from bridge.cli.arguments import make_parser
-from bridge.rpc.client import Client
+from bridge.cli.connecting import add_access_arguments, connect
+from bridge.errors import BridgeError, ServerError
+from bridge.rpc.codec import decode_profile
+from bridge.rpc.generated import kaldi_bridge_pb2 as pb
+from bridge.rpc.servers import ask
 
 
 def run(argv: list[str]) -> None:
     parser = make_parser("status", "kaldi-bridge status --wait 60")
-    parser.add_argument(
-        "--server", metavar="ADDR", help="default: $KALDI_BRIDGE_SERVER, then serve's default"
-    )
-    parser.add_argument("--wait", type=float, default=0, metavar="SECONDS", help="wait for it to come up")
+    parser.add_argument("--server", metavar="ADDR[,ADDR]", help="default: $KALDI_BRIDGE_SERVER, then serve's default")
+    parser.add_argument("--wait", type=float, default=0, metavar="SECONDS", help="wait for all of them to come up")
+    add_access_arguments(parser)
     args = parser.parse_args(argv[1:])
 
-    with Client(args.server) as client:
-        status = client.status(max(args.wait, 0))
-    print(f"server   {client.address}: serving, kaldi-bridge {status.version}")
-    print(f"device   {status.device}, {status.threads} threads")
-    for model in status.models:
-        print(f"model    {model.name}: {model.input_dim} inputs, {model.output_dim} outputs, id {model.id}")
-    print(f"load     {status.open_calls} calls open, {status.waiting_frames} frames waiting")
-    print(f"done     {status.utterances} utterances, {status.frames} frames")
-    print(f"batches  {status.batches}, of {status.pieces / max(status.batches, 1):.1f} pieces on average")
+    deadline = time.monotonic() + args.wait
+    with connect(args.server, args) as client:
+        answers = dict(ask(client.servers))
+        while any(isinstance(answer, ServerError) for answer in answers.values()) and time.monotonic() < deadline:
+            time.sleep(0.1)
+            answers = dict(ask(client.servers))
+    for server in client.servers:
+        if not isinstance(status := answers[server], BridgeError):
+            print(f"server   {server.address}: serving", *_lines(status), sep="\n")
+    if errors := [str(answer) for answer in answers.values() if isinstance(answer, BridgeError)]:
+        raise BridgeError("; ".join(errors))
+
+
+def _lines(status: pb.StatusResponse) -> list[str]:
+    profile = decode_profile(status.profile)
+    busy = profile.inference_seconds / status.uptime_seconds
+    errors = ", ".join(f"{count} {code}" for code, count in sorted(status.errors.items()))
+    return [
+        f"version  {status.version}, up {datetime.timedelta(seconds=round(status.uptime_seconds))}",
+        f"device   {status.device}, {status.threads} threads, busy {busy:.0%} of that time",
+        *(
+            f"model    {m.name}: {m.input_dim} inputs, {m.output_dim} outputs, {m.precision}, id {m.id}"
+            for m in status.models
+        ),
+        f"load     {status.open_streams} streams open, {status.waiting_frames} frames waiting",
+        f"done     {status.utterances} utterances, {status.frames} frames",
+        f"batches  {profile.batches:.0f}: {profile.batching()}",
+        f"queue    {profile.queued_seconds / (profile.pieces or 1) * 1000:.1f} ms a piece",
+        f"errors   {errors or 'none'}",
+    ]

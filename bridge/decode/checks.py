@@ -2,43 +2,95 @@
 
 import re
 import tempfile
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
-from bridge.decode import programs
+from bridge.ctc.greedy import Greedy
 from bridge.decode.data import Data
+from bridge.decode.scoring import read_paths
 from bridge.decode.system import System
-from bridge.errors import InputError
+from bridge.errors import InputError, naming
+from bridge.kaldi import programs
 from bridge.kaldi.objects import open_object
-from bridge.kaldi.readers import read_matrices
+from bridge.kaldi.records import Fetcher
+from bridge.kaldi.text import read_lines, write_map
 
-# The first utterances may be ones that Kaldi's programs skip.
-_SAMPLE = 20
+_SAMPLE = 8
 
 
-def check_sizes(system: System, data: Data, input_dim: int, output_dim: int) -> None:
-    """The features, the model, the priors and the transition model must agree."""
-    model = system.experiment.network
-    if (columns := _feature_dim(system, data)) != input_dim:
+def check_sizes(system: System, data: Data) -> None:
+    """The features, i-vectors, model, priors, tokens and transition model must agree."""
+    model, description = system.experiment.network, system.description
+    columns = 0 if description.sample_rate else _feature_dim(system, data)
+    if columns and description.input_dim not in (0, columns):
         steps = ", ".join(str(command[0]) for command in system.feature_commands(Path())[1:])
         raise InputError(
             f"{data.folder / 'feats.scp'} has {columns} columns{f' after {steps}' if steps else ''}, "
-            f"but {model}{f' with {system.transform}' if system.transform else ''} takes {input_dim}"
+            f"but {model}{f' with {system.transform}' if system.transform else ''} takes {description.input_dim}"
         )
+    _check_ivectors(system, data)
+    if not (outputs := description.output_dim):
+        return
+    if system.ctc:
+        tokens = system.ctc.alphabet.tokens
+        if len(tokens) != outputs:
+            raise InputError(f"{system.graph} was made for {len(tokens)} tokens, but {model} has {outputs} outputs")
+        for column, (ours, theirs) in enumerate(zip(tokens, description.tokens, strict=False)):
+            if ours != theirs:
+                raise InputError(f"token {column} is {ours!r} in {system.graph}, but {theirs!r} in {model}")
     found = re.search(r"number of pdfs (\d+)", programs.run(["am-info", system.transition_model]))
-    if (pdfs := int(found[1]) if found else 0) != output_dim:
-        raise InputError(f"{system.transition_model} has {pdfs} pdfs, but {model} has {output_dim} outputs")
+    if (pdfs := int(found[1]) if found else 0) != outputs:
+        raise InputError(f"{system.transition_model} has {pdfs} pdfs, but {model} has {outputs} outputs")
     if system.counts:
         with open_object(system.counts) as reader:
-            if (counts := len(reader.array(1))) != output_dim:
-                raise InputError(f"it has {counts} counts, but {model} has {output_dim} outputs")
+            if (counts := len(reader.array(1))) != outputs:
+                raise InputError(f"it has {counts} counts, but {model} has {outputs} outputs")
+
+
+def check_tokens(system: System, data: Data, forward_options: Sequence[str]) -> None:
+    """Run a CTC model on a few utterances. With the wrong tokens or blank, a decode gives nonsense and no error."""
+    if not system.ctc:
+        return
+    with _sample(data) as folder:
+        programs.run(system.forward_command(folder, *forward_options), ["copy-feats", "ark:-", "ark:/dev/null"])
+        paths = read_paths(folder / "greedy.int")
+    with naming(f"the tokens of {system.graph} do not fit {system.experiment.network} (or say --trust-tokens)"):
+        Greedy(system.ctc).check(paths.values())
+
+
+def _check_ivectors(system: System, data: Data) -> None:
+    model, chunking = system.experiment.network, system.description.chunking
+    expected = chunking.ivector_dim if chunking else 0
+    if not system.ivectors:
+        if expected:
+            raise InputError(f"{model} takes i-vectors of {expected} dimensions: name their folder with --ivectors")
+        return
+    table = data.tables["ivector_online.scp"]
+    if (location := next((table[key] for key in data.keys if key in table), None)) is None:
+        raise InputError(f"{system.ivectors} has no i-vector for any utterance of {data.folder}")
+    with Fetcher(2) as fetcher:
+        if (found := fetcher.fetch(location).shape[1]) != expected:
+            raise InputError(
+                f"the i-vectors in {system.ivectors} have {found} dimensions, but {model} takes {expected}"
+            )
+    ids = [folder / "final.ie.id" for folder in (system.experiment.folder, system.ivectors)]
+    if all(path.exists() for path in ids) and len({str([line for _, line in read_lines(path)]) for path in ids}) > 1:
+        raise InputError(f"{ids[0]} and {ids[1]} differ: the i-vectors come from another extractor")
+
+
+@contextmanager
+def _sample(data: Data) -> Iterator[Path]:
+    """The tables of a few utterances from all over the data, which have CMVN statistics if any do."""
+    cmvn, speakers = data.tables.get("cmvn.scp", {}), data.tables["utt2spk"]
+    keys = [key for key in data.keys if speakers[key] in cmvn] or data.keys
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, table in data.subset(keys[:: -(-len(keys) // _SAMPLE)]).items():
+            write_map(Path(scratch, name), table.items())
+        yield Path(scratch)
 
 
 def _feature_dim(system: System, data: Data) -> int:
-    with tempfile.TemporaryDirectory() as scratch:
-        keys = sorted(data.feats, key=lambda key: data.speakers[key] not in data.cmvn)
-        data.write_subset(keys[:_SAMPLE], Path(scratch))
-        sample = f"ark:{scratch}/sample.ark"
-        programs.run(*system.feature_commands(Path(scratch)), ["copy-feats", "ark:-", sample])
-        with closing(read_matrices(sample)) as matrices:
-            return max(int(features.shape[1]) for _, features in matrices)
+    with _sample(data) as folder:
+        report = programs.run(*system.feature_commands(folder), ["feat-to-dim", "ark:-", "ark,t:-"])
+    return max(map(int, re.findall(r" (\d+) *$", report, re.MULTILINE)), default=0)

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -9,68 +10,84 @@ from typing import Self
 from bridge.errors import InputError
 from bridge.kaldi.specifiers import split_offset, split_range
 from bridge.kaldi.streams import is_file_name
-from bridge.kaldi.text import read_map, to_bytes, write_map
+from bridge.kaldi.text import read_map, split_key, split_words, to_bytes
 
 log = logging.getLogger(__name__)
+
+Table = dict[str, str]
 
 
 @dataclass(frozen=True)
 class Data:
-    """Utterances in Kaldi's order, with the tables that decoding them needs."""
+    """Utterances in Kaldi's order, and by file name the tables that decoding them needs."""
 
     folder: Path
-    feats: dict[str, str]
-    speakers: dict[str, str]
-    cmvn: dict[str, str]
-    references: dict[str, str] | None
+    keys: list[str]
+    tables: dict[str, Table]
+    references: Table | None
 
     @classmethod
-    def read(cls, folder: Path, *, needs_cmvn: bool) -> Self:
+    def read(cls, folder: Path, *, waveforms: bool, cmvn: bool, ivectors: Path | None) -> Self:
         """Without utt2spk, each utterance is its own speaker."""
-        feats = read_scp(folder / "feats.scp")
-        if not feats:
-            raise InputError(f"{folder / 'feats.scp'}: expected at least one utterance")
-        feats = {key: feats[key] for key in sorted(feats, key=to_bytes)}
-        known = read_map(folder / "utt2spk") if (folder / "utt2spk").exists() else {}
-        speakers = {key: known.get(key, key) for key in feats}
-        cmvn = read_scp(folder / "cmvn.scp") if needs_cmvn else {}
-        references = read_map(folder / "text", allow_empty=True) if (folder / "text").exists() else None
-        return cls(folder, feats, speakers, cmvn, references)
+        main = "wav.scp" if waveforms else "feats.scp"
+        tables = {main: read_scp(folder / main)}
+        if waveforms and (folder / "segments").exists():
+            tables[main := "segments"] = read_map(folder / "segments")
+        if not (keys := sorted(tables[main], key=to_bytes)):
+            raise InputError(f"{folder / main}: expected at least one utterance")
+        speakers = read_map(folder / "utt2spk") if (folder / "utt2spk").exists() else {}
+        tables["utt2spk"] = {key: speakers.get(key, key) for key in keys}
+        if cmvn:
+            tables["cmvn.scp"] = read_scp(folder / "cmvn.scp")
+        if ivectors:
+            tables["ivector_online.scp"] = read_scp(ivectors / "ivector_online.scp")
+        if not (folder / "text").exists():
+            return cls(folder, keys, tables, None)
+        lines = read_map(folder / "text", allow_empty=True)
+        return cls(folder, keys, tables, {key: " ".join(split_words(line)) for key, line in lines.items()})
 
     def split(self, jobs: int, *, by_speaker: bool) -> list[list[str]]:
         """At most `jobs` lists of keys, none empty, of about equal length."""
         groups: dict[str, list[str]] = {}
-        for key in self.feats:
-            groups.setdefault(self.speakers[key] if by_speaker else key, []).append(key)
+        for key in self.keys:
+            groups.setdefault(self.tables["utt2spk"][key] if by_speaker else key, []).append(key)
         ordered = list(groups.values())
         jobs = min(jobs, len(ordered))
         edges = [len(ordered) * job // jobs for job in range(jobs + 1)]
         return [[key for group in ordered[a:b] for key in group] for a, b in itertools.pairwise(edges)]
 
-    def write_subset(self, keys: list[str], folder: Path) -> None:
-        """Write the tables for `keys` into `folder`."""
-        folder.mkdir(parents=True, exist_ok=True)
+    def subset(self, keys: Sequence[str]) -> dict[str, Table]:
+        """The tables, with spk2utt, cut down to what `keys` need."""
         utterances: dict[str, list[str]] = {}
         for key in keys:
-            utterances.setdefault(self.speakers[key], []).append(key)
-        speakers = sorted(utterances, key=to_bytes)
-        write_map(folder / "feats.scp", ((key, self.feats[key]) for key in keys))
-        write_map(folder / "utt2spk", ((key, self.speakers[key]) for key in keys))
-        write_map(folder / "spk2utt", ((speaker, " ".join(utterances[speaker])) for speaker in speakers))
-        write_map(folder / "cmvn.scp", ((s, self.cmvn[s]) for s in speakers if s in self.cmvn))
+            utterances.setdefault(self.tables["utt2spk"][key], []).append(key)
+        wanted = {"cmvn.scp": sorted(utterances, key=to_bytes)}
+        if segments := self.tables.get("segments"):
+            wanted["wav.scp"] = [split_key(segments[key])[0] for key in keys]
+        tables = {
+            name: {key: table[key] for key in wanted.get(name, keys) if key in table}
+            for name, table in self.tables.items()
+        }
+        return tables | {"spk2utt": {speaker: " ".join(utterances[speaker]) for speaker in wanted["cmvn.scp"]}}
 
 
-def read_scp(path: Path) -> dict[str, str]:
+def file_of(location: str) -> str | None:
+    """The file that an scp entry points into; None for a pipe."""
+    name = split_range(location)[0]
+    return split_offset(name)[0] if is_file_name(name) else None
+
+
+def read_scp(path: Path) -> Table:
     """An scp file's entries.
 
     Relative paths start from the current folder, as in Kaldi. If they lead nowhere from there, they
     start from the recipe's folder, which is one of those above the file.
     """
     entries = read_map(path)
-    relative = {key for key, value in entries.items() if is_file_name(value) and not value.startswith("/")}
+    relative = {key: name for key, value in entries.items() if (name := file_of(value)) and name[0] != "/"}
     if not relative:
         return entries
-    sample = split_offset(split_range(entries[min(relative)])[0])[0]
+    sample = relative[min(relative)]
     root = next((folder for folder in path.absolute().parents if (folder / sample).is_file()), None)
     if Path(sample).exists() or root is None:
         return entries

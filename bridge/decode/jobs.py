@@ -1,101 +1,125 @@
-"""Run the jobs of a decode, here or through one of Kaldi's launchers."""
+"""A decode's jobs on disk. A job's result is reused only by a job with the same fingerprint."""
 
-import contextlib
+import hashlib
+import json
 import os
+import re
 import shlex
-import signal
-import subprocess
-import sys
-import time
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tqdm import tqdm
+from bridge import __version__
+from bridge.decode.data import Table, file_of
+from bridge.decode.system import System
+from bridge.kaldi.programs import pipeline
+from bridge.kaldi.text import write_lines, write_map
 
-from bridge.errors import InputError
+
+def script_path(out: Path, job: int | str) -> Path:
+    """What a job runs. A launcher is given the text JOB in place of the number."""
+    return out / "jobs" / str(job) / "run.sh"
+
+
+def log_path(out: Path, job: int | str) -> Path:
+    """A job's log."""
+    return out / "log" / f"decode.{job}.log"
 
 
 @dataclass(frozen=True)
 class Job:
-    """One share of the data. `number` counts from 1; a launcher is given the text JOB in its place."""
+    """One share of the data.
+
+    It works in a folder that belongs to this run alone, and renames it after its fingerprint as its last
+    act. So a straggler from a killed run cannot spoil a later one.
+    """
 
     out: Path
-    number: int | str
-    keys: Sequence[str] = ()
+    number: int
+    keys: Sequence[str]
+    fingerprint: str
+    run: str
 
     @property
-    def folder(self) -> Path:
-        """Its tables, script and best paths."""
-        return self.out / "jobs" / str(self.number)
-
-    @property
-    def script(self) -> Path:
-        """What it runs."""
-        return self.folder / "run.sh"
-
-    @property
-    def words(self) -> Path:
-        """Its best paths, one line an utterance."""
-        return self.folder / "words.int"
+    def working(self) -> Path:
+        """Its tables and outputs while it runs."""
+        return script_path(self.out, self.number).with_name(f"run-{self.run}")
 
     @property
     def done(self) -> Path:
-        """Written by the script, last, if every stage succeeded."""
-        return self.folder / "done"
+        """The same, once every stage has succeeded."""
+        return self.working.with_name(f"done-{self.fingerprint}")
 
     @property
     def lattices(self) -> Path:
-        """Its lattices."""
+        """Where its lattices end up."""
         return self.out / f"lat.{self.number}.gz"
 
-    @property
-    def log(self) -> Path:
-        """Its log."""
-        return self.out / "log" / f"decode.{self.number}.log"
+    def collect(self) -> bool:
+        """Whether it has finished and its lattices are intact. If they are not in place yet, they are moved."""
+        fresh, stamp = self.done / "lat.gz", self.done / "lat.stamp"
+        if fresh.exists():
+            write_lines(stamp, [_size_and_time(fresh)])
+            fresh.replace(self.lattices)
+        is_there = stamp.exists() and self.lattices.exists()
+        return is_there and stamp.read_text().strip() == _size_and_time(self.lattices)
+
+    def prepare(
+        self, system: System, tables: dict[str, Table], forward_options: Sequence[str], *, is_launched: bool
+    ) -> None:
+        """Clear what an earlier run left of this job, and write its tables and script."""
+        self.lattices.unlink(missing_ok=True)
+        log_path(self.out, self.number).unlink(missing_ok=True)
+        shutil.rmtree(self.working.parent, ignore_errors=True)
+        self.working.mkdir(parents=True)
+        for name, table in tables.items():
+            write_map(self.working / name, table.items())
+        forward = pipeline(system.forward_command(self.working, *forward_options))
+        if is_launched:
+            # Ending a launcher does not end what it has put on a cluster, so each job watches for its folder to go.
+            watch = f"while sleep 1 && kill -0 $me; do [ -d {shlex.quote(str(self.working))} ] || kill $me; done"
+            forward = f"{{ me=$BASHPID; ({watch}) > /dev/null 2>&1 & exec {forward}; }}"
+        search = pipeline(*system.search_commands(self.working))
+        # A launcher may pass on none of the environment. The token itself is never written down.
+        settings = [name for name in os.environ if re.fullmatch(r"PATH|KALDI_BRIDGE_(?!TOKEN$)\w+", name)]
+        lines = [
+            "set -e -o pipefail",
+            f"cd {shlex.quote(os.getcwd())}",
+            *(f"export {name}={shlex.quote(os.environ[name])}" for name in settings),
+            f"{forward} | {search} > {shlex.quote(str(self.working / 'lat.gz'))}",
+            pipeline(["mv", self.working, self.done]),
+        ]
+        write_lines(script_path(self.out, self.number), lines)
 
 
-def run_jobs(jobs: Sequence[Job], launcher: str | None) -> None:
-    """Run every job to its end, with a progress bar. Leaving early ends them all."""
-    with contextlib.ExitStack() as stack:
-        if launcher:
-            every = Job(jobs[0].out, "JOB")
-            command = [*_split(launcher), f"JOB=1:{len(jobs)}", str(every.log), "bash", str(every.script)]
-            processes = [_start(stack, command, None)]
-        else:
-            processes = [_start(stack, ["bash", str(job.script)], job.log) for job in jobs]
-        total = sum(len(job.keys) for job in jobs)
-        seconds = 0.1 if sys.stderr.isatty() else 60  # a log file keeps every update
-        bar = stack.enter_context(tqdm(total=total, desc="decoding", unit="utt", mininterval=seconds))
-        read = dict.fromkeys((job.words for job in jobs), 0)
-        running = True
-        while running:
-            time.sleep(0.1)
-            running = any(process.poll() is None for process in processes)
-            for path, offset in read.items():
-                with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-                    file.seek(offset)
-                    bar.update((added := file.read()).count(b"\n"))
-                    read[path] += len(added)
+def fingerprint(system: System, model_id: str, tables: dict[str, Table]) -> str:
+    """Changes with anything that a job's result depends on. What a pipe reads cannot be known, so never reused."""
+    names = {file_of(value) for name, table in tables.items() if name.endswith(".scp") for value in table.values()}
+    if None in names:
+        return os.urandom(8).hex()
+    commands = [
+        system.forward_command(Path()),
+        *system.feature_commands(Path()),
+        *system.search_commands(Path()),
+    ]
+    for word in (word for command in commands for word in command):
+        if isinstance(word, Path) or word.startswith(("--config=", "--class-frame-counts=")):
+            names.add(str(word) if isinstance(word, Path) else word.partition("=")[2])
+    names.add(shutil.which("latgen-faster-mapped"))
+    files = {name: _identity(name) for name in sorted(filter(None, names))}
+    facts = [__version__, model_id, [pipeline(command) for command in commands], tables, files]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
 
 
-def _split(launcher: str) -> list[str]:
+def _identity(name: str) -> tuple[int, ...]:
+    """The change time is there because, unlike the modification time, no program can set it back."""
     try:
-        return shlex.split(launcher)
-    except ValueError as error:
-        raise InputError(f"invalid --cmd {launcher!r}: {error}") from None
+        found = os.stat(name)
+    except OSError:
+        return ()
+    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
-def _start(stack: contextlib.ExitStack, command: list[str], log: Path | None) -> subprocess.Popen[bytes]:
-    with log.open("wb") if log else contextlib.nullcontext() as file:
-        process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, process_group=0
-        )
-    stack.callback(_end, process)
-    return process
-
-
-def _end(process: subprocess.Popen[bytes]) -> None:
-    if process.poll() is None:
-        os.killpg(process.pid, signal.SIGTERM)
-        process.wait()
+def _size_and_time(path: Path) -> str:
+    return f"{path.stat().st_size} {path.stat().st_mtime_ns}"

@@ -1,14 +1,17 @@
 """From lattices and best paths to text, CTM and WER."""
 
 import logging
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from bridge.decode import programs
+from bridge.ctc.greedy import Greedy
+from bridge.decode.data import Data
 from bridge.decode.jobs import Job
 from bridge.decode.system import System
 from bridge.errors import InputError
-from bridge.kaldi.text import read_map, to_bytes, write_lines, write_map
+from bridge.kaldi import programs
+from bridge.kaldi.text import read_map, split_words, to_bytes, write_lines, write_map
 
 log = logging.getLogger(__name__)
 
@@ -18,21 +21,25 @@ class Symbols:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._words = {number: word for word, number in read_map(path).items()}
+        self.words = read_map(path)
+        self._by_id = {number: word for word, number in self.words.items()}
 
-    def word(self, number: str) -> str:
+    def word(self, number: int | str) -> str:
         """The word with this id."""
-        if number not in self._words:
-            raise InputError(
-                f"{self._path} has no word {number}: expected the list that the graph was made with"
-            )
-        return self._words[number]
+        if (word := self._by_id.get(str(number))) is None:
+            raise InputError(f"{self._path} has no word {number}: expected the list that the graph was made with")
+        return word
+
+
+def read_paths(path: Path) -> dict[str, list[int]]:
+    """A file of `key id id ...` lines."""
+    return {key: list(map(int, ids.split())) for key, ids in read_map(path, allow_empty=True).items()}
 
 
 def read_transcripts(jobs: Sequence[Job], symbols: Symbols) -> dict[str, str]:
     """The best path of every utterance that was decoded."""
-    paths = {key: ids for job in jobs for key, ids in read_map(job.words, allow_empty=True).items()}
-    return {key: " ".join(map(symbols.word, paths[key].split())) for key in sorted(paths, key=to_bytes)}
+    paths = {key: ids for job in jobs for key, ids in read_paths(job.done / "words.int").items()}
+    return {key: " ".join(map(symbols.word, paths[key])) for key in sorted(paths, key=to_bytes)}
 
 
 def write_ctm(system: System, jobs: Sequence[Job], symbols: Symbols, out: Path) -> None:
@@ -45,9 +52,10 @@ def write_ctm(system: System, jobs: Sequence[Job], symbols: Symbols, out: Path) 
     if name is None:
         log.warning("No CTM: %s has neither %s", system.graph / "phones", " nor ".join(aligners))
         return
+    scale = system.search.acoustic_scale / system.search.post_decode_acwt
     text = programs.run(
         ["gunzip", "-c", *(job.lattices for job in jobs)],
-        ["lattice-1best", f"--acoustic-scale={system.search.acoustic_scale}", "ark:-", "ark:-"],
+        ["lattice-1best", f"--acoustic-scale={scale}", "ark:-", "ark:-"],
         [aligners[name], system.graph / "phones" / name, system.transition_model, "ark:-", "ark:-"],
         ["nbest-to-ctm", f"--frame-shift={system.frame_shift}", "--precision=3", "ark:-", "-"],
         log_file=out / "log" / "ctm.log",
@@ -56,10 +64,40 @@ def write_ctm(system: System, jobs: Sequence[Job], symbols: Symbols, out: Path) 
     write_lines(out / "ctm", (f"{times} {symbols.word(number)}" for times, _, number in rows))
 
 
-def score(references: Mapping[str, str], transcripts: Mapping[str, str], scratch: Path) -> str:
-    """compute-wer's report, over the utterances that have both."""
-    keys = [key for key in transcripts if key in references]
-    write_map(scratch / "reference.txt", ((key, references[key]) for key in keys))
-    write_map(scratch / "hypothesis.txt", ((key, transcripts[key]) for key in keys))
-    tables = (f"ark:{scratch / name}" for name in ("reference.txt", "hypothesis.txt"))
-    return programs.run(["compute-wer", "--text", "--mode=strict", *tables])
+def write_wer(
+    system: System,
+    data: Data,
+    jobs: Sequence[Job],
+    transcripts: Mapping[str, str],
+    symbols: Symbols,
+    out: Path,
+) -> str:
+    """Write and return compute-wer's report, over the utterances that have a reference. CTC adds two lines."""
+    greedy = {}
+    if system.ctc:
+        reader = Greedy(system.ctc)
+        greedy = {k: reader.transcript(p) for job in jobs for k, p in read_paths(job.done / "greedy.int").items()}
+        write_map(out / "greedy.txt", greedy.items())
+    if data.references is None:
+        return ""
+    references = {key: data.references[key] for key in transcripts if key in data.references}
+    if unscored := [key for key in transcripts if key not in references]:
+        log.warning("Not scored, for want of a line in %s: %s", data.folder / "text", " ".join(unscored))
+    if absent := [key for key in data.references if key not in transcripts]:
+        log.warning("Not scored, for want of features or audio: %s", " ".join(absent))
+    if not (words := [word for text in references.values() for word in split_words(text)]):
+        return ""
+    lines = _score(references, transcripts)
+    if system.ctc:
+        unknown = sum(word not in symbols.words for word in words)
+        lines.append(f"Greedy WER {_score(references, greedy)[0].removeprefix('%WER ')}")
+        lines.append(f"Out of vocabulary (OOV) {100 * unknown / len(words):.2f}% [ {unknown} / {len(words)} ]")
+    write_lines(out / "wer", lines)
+    return "\n".join(lines)
+
+
+def _score(references: Mapping[str, str], transcripts: Mapping[str, str]) -> list[str]:
+    with tempfile.TemporaryDirectory() as scratch:
+        write_map(Path(scratch, "ref"), references.items())
+        write_map(Path(scratch, "hyp"), ((key, transcripts[key]) for key in references))
+        return programs.run(["compute-wer", "--text", f"ark:{scratch}/ref", f"ark:{scratch}/hyp"]).splitlines()

@@ -1,45 +1,60 @@
 """An acoustic model with its graph, and the commands that decode with them."""
 
-import logging
-import shlex
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from bridge.decode.programs import Command, pipeline
+from bridge.ctc.graph import CtcGraph
 from bridge.errors import InputError
 from bridge.kaldi.options import config_lines
+from bridge.kaldi.programs import Command, pipeline
+from bridge.kaldi.text import read_number
+from bridge.model.description import Description
 from bridge.model.experiment import Experiment
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Search:
-    """The decoder's settings. The defaults are those of steps/nnet/decode.sh."""
+    """The decoder's settings."""
 
     acoustic_scale: float = 0.1
-    beam: float = 13.0
+    beam: float = 15.0
     lattice_beam: float = 8.0
     max_active: int = 7000
     min_active: int = 200
+    post_decode_acwt: float = 1.0
+    """Stored lattices have their acoustic scores multiplied by this."""
+
+
+def usual_search(description: Description, *, is_ctc: bool) -> Search:
+    """What Kaldi's recipes use for such a model. A chain model is one that stores no priors."""
+    if is_ctc:
+        return Search(acoustic_scale=1.0)
+    if description.origin != "nnet3":
+        return Search(beam=13.0)
+    # Scaled so that scoring scripts find the best language weight near 10, as for other models.
+    return Search() if description.priors else Search(acoustic_scale=1.0, post_decode_acwt=10.0)
 
 
 @dataclass(frozen=True)
 class System:
-    """Everything that turns features into lattices."""
+    """Everything that turns a data folder into lattices."""
 
     experiment: Experiment
+    description: Description
     transform: Path | None
     counts: Path | None
+    ivectors: Path | None
+    forward_options: tuple[str, ...]
     transition_model: Path
     graph: Path
+    ctc: CtcGraph | None
     search: Search
     frame_shift: float
 
     def options(self, name: str) -> list[str]:
         """The options in one of the experiment's `*_opts` files; none means that the step is left out."""
-        if not (path := self.experiment.file(name)):
+        if self.description.sample_rate or not (path := self.experiment.file(name)):
             return []
         words = [word for _, line in config_lines(path) for word in line.split()]
         for word in words:
@@ -47,41 +62,70 @@ class System:
                 raise InputError(f"{path}: expected options such as --name=value, found {word!r}")
         return words
 
+    @property
+    def online_cmvn(self) -> tuple[list[str], Path] | None:
+        """The options and global statistics of online CMVN, where nnet3's or nnet1's scripts would apply it."""
+        if self.experiment.file("online_cmvn"):
+            return self.options("cmvn_opts"), self.experiment.folder / "global_cmvn.stats"
+        if self.description.origin != "nnet3" and (options := self.options("online_cmvn_opts")):
+            return options, self.experiment.folder / "global_cmvn_stats.mat"
+        return None
+
+    @property
+    def cmvn(self) -> list[str] | None:
+        """The options of per-speaker CMVN, if it changes the features."""
+        options = self.options("cmvn_opts")
+        # steps/nnet3/decode.sh applies it whenever the file exists, and steps/nnet/decode.sh unless it is empty.
+        is_asked = options or (self.description.origin == "nnet3" and self.experiment.file("cmvn_opts"))
+        is_off = "--norm-means=false" in options and "--norm-vars=true" not in options
+        return options if is_asked and not is_off and not self.experiment.file("online_cmvn") else None
+
     def feature_commands(self, tables: Path) -> list[Command]:
         """The pipeline that prepares the features of the data in the folder `tables`."""
         commands: list[Command] = [["copy-feats", f"scp:{tables}/feats.scp", "ark:-"]]
-        if online := self.options("online_cmvn_opts"):
-            stats = self.experiment.folder / "global_cmvn_stats.mat"
-            commands.append(
-                ["apply-cmvn-online", *online, f"--spk2utt=ark:{tables}/spk2utt", stats, "ark:-", "ark:-"]
-            )
-        if cmvn := self.options("cmvn_opts"):
+        if self.online_cmvn:
+            options, stats = self.online_cmvn
+            speakers = [f"--spk2utt=ark:{tables}/spk2utt"]
+            commands.append(["apply-cmvn-online", *options, *speakers, stats, "ark:-", "ark:-"])
+        if self.cmvn is not None:
             speakers = [f"--utt2spk=ark:{tables}/utt2spk", f"scp:{tables}/cmvn.scp"]
-            commands.append(["apply-cmvn", *cmvn, *speakers, "ark:-", "ark:-"])
+            commands.append(["apply-cmvn", *self.cmvn, *speakers, "ark:-", "ark:-"])
         if deltas := self.options("delta_opts"):
             commands.append(["add-deltas", *deltas, "ark:-", "ark:-"])
         return commands
 
-    def job_script(self, tables: Path, server: str, lattices: Path) -> str:
-        """Shell text that decodes the data in `tables`, noting best paths there in words.int as it goes."""
-        forward: Command = [
-            *(
-                sys.executable,
-                "-P",
-                "-m",
-                "bridge",
-                "nnet-forward",
-                f"--server={server}",
-                "--no-softmax=true",
-            ),
-            f"--feature-transform={self.transform or ''}",
-            f"--class-frame-counts={self.counts or ''}",
-            *("--", self.experiment.network, f"ark:{pipeline(*self.feature_commands(tables))} |", "ark:-"),
-        ]
+    def forward_command(self, tables: Path, *options: str) -> Command:
+        """Writes the scores for the data in `tables` to stdout, and for a CTC model greedy.int there."""
+        command = [sys.executable, "-P", "-m", "bridge"]
+        if self.description.origin == "nnet3":
+            command += ["nnet3-compute", f"--frame-subsampling-factor={self.description.subsampling}"]
+            command += ["--use-priors=true"] * bool(self.description.priors)
+            if self.ivectors:
+                period = read_number(self.ivectors / "ivector_period", int)
+                command += [
+                    f"--online-ivectors=scp:{tables}/ivector_online.scp",
+                    f"--online-ivector-period={period}",
+                ]
+        else:
+            command += ["nnet-forward", "--no-softmax=true", f"--feature-transform={self.transform or ''}"]
+            command += [f"--class-frame-counts={self.counts or ''}"]
+        if self.ctc:
+            command += [f"--greedy-path={tables}/greedy.int"]
+        inputs = f"ark:{pipeline(*self.feature_commands(tables))} |"
+        if self.description.sample_rate:
+            inputs = f"scp:{tables}/wav.scp"
+            command += [f"--segments={tables}/segments"] * (tables / "segments").exists()
+        return [*command, *self.forward_options, *options, "--", self.experiment.network, inputs, "ark:-"]
+
+    def search_commands(self, tables: Path) -> list[Command]:
+        """From scores to gzipped lattices, noting best paths in `tables`/words.int as they come."""
+        settings = dict(vars(self.search))
+        scale = settings.pop("post_decode_acwt")
         decoder: Command = [
             "latgen-faster-mapped",
-            *(f"--{name.replace('_', '-')}={value}" for name, value in vars(self.search).items()),
+            *(f"--{name.replace('_', '-')}={value}" for name, value in settings.items()),
             *("--allow-partial=true", self.transition_model, self.graph / "HCLG.fst"),
             *("ark:-", "ark:-", f"ark,t,f:{tables}/words.int"),
         ]
-        return f"set -o pipefail\n{pipeline(forward, decoder, ['gzip', '-c'])} > {shlex.quote(str(lattices))}"
+        rescale: list[Command] = [["lattice-scale", f"--acoustic-scale={scale}", "ark:-", "ark:-"]] * (scale != 1)
+        return [decoder, *rescale, ["gzip", "-c"]]

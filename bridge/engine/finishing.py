@@ -1,50 +1,109 @@
 """The steps after the network."""
 
 import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 
+from bridge.engine.checking import check_priors, is_finite
 from bridge.engine.request import Matrix, Options
-from bridge.errors import InputError
+from bridge.errors import InputError, naming
+from bridge.frames.pooling import pool
 from bridge.model.description import Description
 
 log = logging.getLogger(__name__)
 
 # Kaldi adds this before a log.
-_TINY = np.float32(1e-20)
+TINY = np.float32(1e-20)
+# Every step passes over a block, so it should stay in the processor's cache.
+_BLOCK_BYTES = 1 << 19
 
 
-def check_options(options: Options, description: Description) -> None:
-    """Refuse options that do not fit the model."""
-    if options.log_priors is not None and len(options.log_priors) != description.output_dim:
-        raise InputError(
-            f"the priors (class frame counts) have {len(options.log_priors)} entries, "
-            f"but the model has {description.output_dim} outputs"
+@dataclass(frozen=True)
+class Steps:
+    """What is done to each value, in order. Requests with equal steps can have them done in one batch."""
+
+    log: bool = False
+    log_priors: bytes = b""
+    scale: float = 1.0
+    exp: bool = False
+
+    def apply(self, block: Matrix) -> None:
+        """In place."""
+        with np.errstate(all="ignore"):
+            if self.log:
+                np.log(np.add(block, TINY, out=block), out=block)
+            if self.log_priors:
+                block -= np.frombuffer(self.log_priors, np.float32)
+            if self.scale != 1:
+                block *= np.float32(self.scale)
+            if self.exp:
+                np.exp(block, out=block)
+
+
+@dataclass(frozen=True)
+class Finish:
+    """What a request's options come to for one model."""
+
+    options: Options
+    output: str
+    """The graph output to start from."""
+    before_pooling: Steps
+    steps: Steps
+    on_device: Steps = field(default_factory=Steps)
+
+    @classmethod
+    def plan(cls, options: Options, description: Description, *, use_device: bool) -> Self:
+        """Refuses priors that do not fit."""
+        check_priors(options, description.output_dim)
+        signature, priors = description.signature, options.log_priors
+        if options.use_priors and description.priors:
+            with np.errstate(all="ignore"):
+                stored = np.log(np.array(description.priors, np.float32))
+            priors = stored if priors is None else stored + priors
+        skips = options.no_softmax and bool(signature.logits)
+        output = signature.logits if skips else signature.output
+        # A softmax that is spelled out in other operators cannot be skipped; its log decodes the same.
+        undoes = options.no_softmax and not skips and description.output_kind == "probabilities"
+        steps = Steps(
+            log=options.apply_log or (undoes and not options.pool),
+            log_priors=b"" if priors is None else np.asarray(priors, np.float32).tobytes(),
+            scale=options.acoustic_scale,
+            exp=options.apply_exp,
         )
+        if use_device and not options.pool and description.output_dim and signature.output_layout[-1] == "D":
+            return cls(options, output, Steps(), Steps(), steps)
+        return cls(options, output, Steps(log=undoes and bool(options.pool)), steps)
 
+    def rows(self, frames: int) -> int:
+        """The length of the result for an output of `frames`."""
+        return -(-frames // (self.options.pool_stride or frames)) if self.options.pool else frames
 
-def choose_output(options: Options, description: Description) -> str:
-    """The graph output that `finish` starts from."""
-    signature = description.signature
-    return signature.logits if options.no_softmax and signature.logits else signature.output
-
-
-def finish(key: str, output: Matrix, options: Options, description: Description) -> Matrix:
-    """Apply the log and priors to `output`, in place."""
-    # A softmax that is spelled out in other operators cannot be skipped; its log decodes the same.
-    is_softmax_stuck = description.output_kind == "probabilities" and not description.signature.logits
-    with np.errstate(all="ignore"):
-        if options.apply_log or (options.no_softmax and is_softmax_stuck):
-            if output.min() < 0 or output.max() > 1:
+    def apply(self, key: str, parts: Iterable[Matrix], frames: int) -> Iterator[Matrix]:
+        """The result in blocks, for an utterance's output in `parts`, which are overwritten."""
+        options = self.options
+        blocks = (block for part in parts for block in _blocks(part))
+        if options.pool:
+            checked = (self._checked(key, block, self.before_pooling) for block in blocks)
+            blocks = (block for block in pool(checked, frames, options.pool, options.pool_stride or frames))
+        should_warn = options.apply_log and self.steps.log
+        for block in blocks:
+            if should_warn and (block.min() < 0 or block.max() > 1):
                 log.warning("Applying 'log()' to data which don't seem to be probabilities, %s", key)
-            np.log(np.add(output, _TINY, out=output), out=output)
-        if options.log_priors is not None:
-            output -= options.log_priors
-    if not is_finite(output):
-        raise InputError("NaN or inf found in the output")
-    return output
+                should_warn = False
+            yield self._checked(key, block, self.steps)
+
+    def _checked(self, key: str, block: Matrix, steps: Steps) -> Matrix:
+        with naming(f"utterance {key}"):
+            check_priors(self.options, block.shape[1])
+            steps.apply(block)
+            if not is_finite(block):
+                raise InputError("NaN or inf found in the output")
+        return block
 
 
-def is_finite(matrix: Matrix) -> bool:
-    """Whether every value is, found without a temporary array."""
-    return bool(np.isfinite(matrix.min()) and np.isfinite(matrix.max()))
+def _blocks(part: Matrix) -> Iterator[Matrix]:
+    rows = max(_BLOCK_BYTES // (4 * part.shape[1]), 1)
+    return (np.ascontiguousarray(part[start : start + rows], np.float32) for start in range(0, len(part), rows))

@@ -1,111 +1,112 @@
-"""Models loaded in this process."""
+"""A model in this process."""
 
-import logging
-from collections.abc import Iterable, Sequence
+import functools
+import itertools
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
-from bridge.engine.finishing import check_options, choose_output, finish, is_finite
-from bridge.engine.pieces import Piece, cut
-from bridge.engine.planning import CPU_POLICY, GPU_POLICY
-from bridge.engine.request import Matrix, Options, Results, Utterance
-from bridge.engine.scheduler import Scheduler
+from bridge.engine.checking import check_utterance
+from bridge.engine.engine import Engine
+from bridge.engine.finishing import Finish
+from bridge.engine.network import Network
+from bridge.engine.pieces import Piece, cut, frame_count
+from bridge.engine.profile import Profile
+from bridge.engine.request import Forwarder, Matrix, Options, Output, Outputs, Utterance, with_the_rest
 from bridge.engine.window import read_ahead
 from bridge.errors import InputError, naming
-from bridge.importer.prepare import prepare
-from bridge.model.calling import call
-from bridge.model.device import Device, usable_cores
-from bridge.model.session import Session
 from bridge.model.source import ModelSource
-
-log = logging.getLogger(__name__)
-
-
-class Engine:
-    """A device and its queue, shared by the models loaded on it."""
-
-    def __init__(self, device: Device, threads: int) -> None:
-        """`threads` is capped at the usable cores; 0 means all of them."""
-        if threads < 0:
-            raise InputError(f"--threads is {threads}: expected a count, or 0 for every core")
-        self.device = device
-        self.threads = min(threads or usable_cores(), usable_cores())
-        self.scheduler = Scheduler(CPU_POLICY if device.gpu is None else GPU_POLICY)
-
-    def open_session(self, content: bytes) -> Session:
-        """Load a graph. If an optional GPU proves unusable, the engine moves to the CPU."""
-        session = Session(content, self.device, self.threads)
-        if session.device != self.device:
-            self.device, self.scheduler.policy = session.device, CPU_POLICY
-        return session
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.scheduler.close()
 
 
 @dataclass
-class _Job:
+class _Part:
+    """Consecutive pieces of an utterance, queued together."""
+
     key: str
     frames: int
     futures: list[Future[Matrix]]
+    rows: int | None
+    """The length of the utterance's output, if it has been cut; else only running it will tell."""
+
+    def result(self) -> Matrix:
+        with naming(f"utterance {self.key}"):
+            outputs = [future.result() for future in self.futures]
+            if not outputs[0].size:
+                raise InputError(f"it is too short: the model gives no output for {self.frames} frames")
+        return outputs[0] if len(outputs) == 1 else np.concatenate(outputs)
 
     def cancel(self) -> None:
         for future in self.futures:
             future.cancel()
 
 
-class LocalModel:
-    """A `Forwarder` that any number of threads may use at once."""
+class LocalModel(Forwarder):
+    """Any number of threads may use it at once. `source` must stay open."""
 
-    def __init__(self, engine: Engine, source: ModelSource) -> None:
+    def __init__(self, engine: Engine, source: ModelSource, usual: Options | None = None) -> None:
+        """The graph for the `usual` options is loaded now, and their subsampling becomes the model's own."""
         self.name, self.model_id = source.name, source.model_id
-        content, self.description = prepare(source)
-        with naming(source.name):
-            self._session = engine.open_session(content)
-        self._scheduler = engine.scheduler
+        self._engine, self._source = engine, source
+        self._subsampling = usual.frame_subsampling_factor if usual else 0
+        self._networks: dict[ModelSource, Network] = {}
+        self._loading = threading.Lock()
+        self.description = self._network(usual or Options())[0].description
+        self.sample_rate = self.description.sample_rate
 
-    def forward(self, utterances: Iterable[Utterance], options: Options) -> Results:
-        """Reading, inference and the caller's writing overlap."""
-        check_options(options, self.description)
-        output = choose_output(options, self.description)
-        jobs = (self._submit(utterance, output) for utterance in utterances)
-        window = 2 * self._scheduler.policy.batch_frames
-        with closing(read_ahead(jobs, lambda job: job.frames, window, _Job.cancel)) as started:
-            for job in started:
-                with naming(f"utterance {job.key}"):
-                    parts = [future.result() for future in job.futures]
-                    whole = parts[0] if len(parts) == 1 else np.concatenate(parts)
-                    if not whole.size:
-                        raise InputError(f"the model gives no output for {job.frames} frames")
-                    result = finish(job.key, whole.astype(np.float32, copy=False), options, self.description)
-                yield job.key, result
+    def stream(self, utterances: Iterable[Utterance], options: Options, profile: Profile) -> Outputs:
+        """Reading, inference and the caller's writing overlap. What is in flight is bounded by the engine."""
+        network, step = self._network(options)
+        finish = Finish.plan(options, network.description, use_device=network.is_bound)
+        queued = (part for utterance in utterances for part in self._queue(utterance, network, step, finish, profile))
+        window = self._engine.window_frames(network.description)
+        with closing(read_ahead(queued, lambda part: part.frames, window, _Part.cancel)) as parts:
+            for part in parts:
+                first = part.result()
+                key, frames, columns = part.key, part.rows or len(first), first.shape[1]
+                blocks = finish.apply(key, with_the_rest(first, lambda: next(parts).result(), frames), frames)
+                del part, first
+                yield Output(key, (finish.rows(frames), columns), blocks)
+                deque(blocks, maxlen=0)
 
-    def _submit(self, utterance: Utterance, output: str) -> _Job:
+    def _queue(
+        self, utterance: Utterance, network: Network, step: int, finish: Finish, profile: Profile
+    ) -> Iterator[_Part]:
+        """An utterance is queued only as far as the window allows, so its length costs no memory in outputs."""
+        engine, description = self._engine, network.description
+        run = functools.partial(network.run, finish.output, finish.on_device)
+        rows = -(-len(utterance.features) // (description.subsampling * step)) if description.context else None
         with naming(f"utterance {utterance.key}"):
-            self._check(utterance.features)
-        pieces = cut(utterance, self.description, self._scheduler.policy.piece_frames)
+            check_utterance(utterance, finish.options, description, self.name)
+            longest = engine.piece_frames(description)
+            for pieces in _runs(cut(utterance, description, finish.options, step, longest), longest):
+                engine.check_length(description, frame_count(utterance), pieces[0].frames)
+                futures = engine.scheduler.submit(pieces, run, (network, finish.output, finish.on_device), profile)
+                yield _Part(utterance.key, sum(piece.frames for piece in pieces), futures, rows)
 
-        def run(batch: Sequence[Piece]) -> list[Matrix]:
-            outputs = call(self._session, self.description.signature, output, [p.features for p in batch])
-            return [rows[piece.keep] for rows, piece in zip(outputs, batch, strict=True)]
+    def _network(self, options: Options) -> tuple[Network, int]:
+        """The graph for `options`, and which of its rows to keep: every one, every second, ..."""
+        factor = options.frame_subsampling_factor or self._subsampling or 1
+        source = self._source.for_request(factor, looped=options.looped)
+        if source not in self._networks:
+            with self._loading:
+                self._networks[source] = self._networks.get(source) or Network(self._engine, source)
+        network = self._networks[source]
+        description = network.description
+        if options.looped and not (description.chunking and description.chunking.looped):
+            raise InputError(f"--looped needs an nnet3 model, or one imported with --looped; {self.name} is not")
+        # A graph that subsamples by itself is not subsampled twice.
+        own = 1 if description.sample_rate else description.subsampling
+        if factor != 1 and factor % own:
+            raise InputError(f"--frame-subsampling-factor is {factor}, but {self.name} itself subsamples by {own}")
+        return network, max(factor // own, 1)
 
-        futures = self._scheduler.submit(pieces, run, (self, output))
-        return _Job(utterance.key, len(utterance.features), futures)
 
-    def _check(self, features: Matrix) -> None:
-        if not len(features):
-            raise InputError("it is empty: expected at least one frame")
-        if features.shape[1] != self.description.input_dim:
-            raise InputError(
-                f"the features have {features.shape[1]} columns, "
-                f"but {self.name} takes {self.description.input_dim}"
-            )
-        if not is_finite(features):
-            raise InputError("NaN or inf found in features")
+def _runs(pieces: Iterator[Piece], frames: int) -> Iterator[list[Piece]]:
+    """Consecutive pieces of about `frames` in all."""
+    for first in pieces:
+        yield [first, *itertools.islice(pieces, max(frames // first.frames - 1, 0))]

@@ -1,16 +1,23 @@
 """What is asked of a model, in process or on a server."""
 
-from collections.abc import Generator, Iterable
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
-from typing import Protocol
+from typing import get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
+from bridge.engine.profile import Profile
 from bridge.errors import InputError
+from bridge.frames.pooling import Pool
 
 Matrix = NDArray[np.float32]
-Results = Generator[tuple[str, Matrix], None, None]
+
+MAX_CONTEXT = 10_000
+MAX_SUBSAMPLING = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,26 +26,106 @@ class Utterance:
 
     key: str
     features: Matrix
-    """[T, D]"""
+    """[T, D]; or, for a waveform model, [samples, 1] between -1 and 1."""
+    ivectors: Matrix | None = None
+    """[1, I], or a row for every `Options.online_ivector_period` frames."""
+    sample_rate: int = 0
 
 
 @dataclass(frozen=True, eq=False)
 class Options:
-    """The steps after the network, in the order they are applied."""
+    """How to run the network, then the steps after it in order. The names are those of Kaldi's options."""
 
+    frame_subsampling_factor: int = 0
+    """0 for the model's own."""
+    frames_per_chunk: int = 50
+    extra_left_context: int = 0
+    extra_right_context: int = 0
+    extra_left_context_initial: int = -1
+    extra_right_context_final: int = -1
+    online_ivector_period: int = 0
+    looped: bool = False
     no_softmax: bool = False
     """Give what goes into a final softmax, not what comes out."""
+    pool: Pool | None = None
+    pool_stride: int = 0
     apply_log: bool = False
     log_priors: NDArray[np.float32] | None = None
     """[P], subtracted from every frame."""
+    use_priors: bool = False
+    """Subtract the logs of the priors stored with an nnet3 model, if it has any."""
+    acoustic_scale: float = 1.0
+    apply_exp: bool = False
 
     def __post_init__(self) -> None:
         if self.no_softmax and self.apply_log:
             raise InputError("Cannot use both --apply-log=true and --no-softmax=true: use one of the two")
+        if self.pool not in (None, *get_args(Pool)):
+            raise InputError(f"Invalid option --pool={self.pool}: expected {', '.join(get_args(Pool))}")
+        if self.pool_stride and not self.pool:
+            raise InputError("--pool-stride needs --pool")
+        if not math.isfinite(self.acoustic_scale):
+            raise InputError(f"Invalid option --acoustic-scale={self.acoustic_scale}: expected a finite number")
+        for name, (least, most) in _RANGES.items():
+            if not least <= (value := getattr(self, name)) <= most:
+                raise InputError(f"Invalid option --{name.replace('_', '-')}={value}: expected {least} to {most}")
 
 
-class Forwarder(Protocol):
+_INT32 = 2**31 - 1
+_RANGES = {
+    "frame_subsampling_factor": (0, MAX_SUBSAMPLING),
+    "frames_per_chunk": (1, _INT32),
+    "extra_left_context": (0, MAX_CONTEXT),
+    "extra_right_context": (0, MAX_CONTEXT),
+    "extra_left_context_initial": (-_INT32, MAX_CONTEXT),
+    "extra_right_context_final": (-_INT32, MAX_CONTEXT),
+    "online_ivector_period": (0, _INT32),
+    "pool_stride": (0, _INT32),
+}
+
+
+@dataclass(frozen=True)
+class Output:
+    """One utterance's result, as it arrives."""
+
+    key: str
+    shape: tuple[int, int]
+    blocks: Iterator[Matrix]
+    """Its rows. A block is valid only until the next block or output is asked for."""
+
+    def whole(self) -> Matrix:
+        """All its rows, in an array of their own."""
+        matrix, start = np.empty(self.shape, np.float32), 0
+        for block in self.blocks:
+            matrix[start : (start := start + len(block))] = block
+        return matrix
+
+
+Outputs = Generator[Output, None, None]
+
+
+class Forwarder(ABC):
     """A model, wherever it runs."""
 
-    def forward(self, utterances: Iterable[Utterance], options: Options) -> Results:
-        """Each utterance's key and output, in order. A failure is raised after the results before it."""
+    sample_rate: int
+    """Not 0 if it takes a waveform."""
+
+    @abstractmethod
+    def stream(self, utterances: Iterable[Utterance], options: Options, profile: Profile) -> Outputs:
+        """Each utterance's output, in order. A failure is raised after the outputs before it."""
+
+    def forward(self, utterances: Iterable[Utterance], options: Options | None = None) -> Iterator[tuple[str, Matrix]]:
+        """`stream`, as keys and whole matrices."""
+        with closing(self.stream(utterances, options or Options(), Profile())) as outputs:
+            for output in outputs:
+                yield output.key, output.whole()
+
+
+def with_the_rest(first: Matrix, more: Callable[[], Matrix], rows: int) -> Iterator[Matrix]:
+    """`first`, and then `more()` until there have been `rows`."""
+    block = first
+    del first
+    yield block
+    while (rows := rows - len(block)) > 0:
+        block = more()
+        yield block

@@ -1,13 +1,19 @@
-"""One queue for a device. A batch forms whenever the device is free, from whatever is waiting."""
+"""One queue for a device. A batch forms whenever the device has room, from whatever is waiting."""
 
+import logging
 import threading
+import time
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import CancelledError, Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from bridge.engine.pieces import Piece
-from bridge.engine.planning import Policy, plan_batch
+from bridge.engine.profile import Profile
 from bridge.engine.request import Matrix
+from bridge.errors import OutOfMemoryError
+from bridge.frames.planning import Budget, next_batch
+
+log = logging.getLogger(__name__)
 
 Run = Callable[[Sequence[Piece]], list[Matrix]]
 
@@ -15,44 +21,39 @@ Run = Callable[[Sequence[Piece]], list[Matrix]]
 _HORIZON = 512
 
 
-@dataclass
-class Load:
-    """What a scheduler has done and has waiting."""
-
-    batches: int = 0
-    pieces: int = 0
-    waiting_frames: int = 0
-
-
 @dataclass(eq=False)
 class _Task:
     piece: Piece
     run: Run
     group: Hashable
+    profile: Profile
+    since: float = field(default_factory=time.perf_counter)
     future: Future[Matrix] = field(default_factory=Future)
 
 
 class Scheduler:
-    """Runs pieces on a worker thread. Cancelled pieces are dropped, and a bad piece fails only itself."""
+    """Runs pieces on worker threads. Cancelled pieces are dropped, and a bad piece fails only itself."""
 
-    def __init__(self, policy: Policy) -> None:
-        self.policy = policy
-        self.load = Load()
+    def __init__(self, budget: Budget, workers: int = 1) -> None:
+        self.budget = budget
+        self.totals = Profile()
+        self.waiting_frames = 0
         self._waiting: list[_Task] = []
         self._changed = threading.Condition()
         self._closed = False
-        self._worker = threading.Thread(target=self._work, name="scheduler", daemon=True)
-        self._worker.start()
+        self._workers = [threading.Thread(target=self._work, name="device", daemon=True) for _ in range(workers)]
+        for worker in self._workers:
+            worker.start()
 
-    def submit(self, pieces: Sequence[Piece], run: Run, group: Hashable) -> list[Future[Matrix]]:
+    def submit(self, pieces: Sequence[Piece], run: Run, group: Hashable, profile: Profile) -> list[Future[Matrix]]:
         """Queue `pieces`. Within one `group`, any of the `run` functions may be given any of the pieces."""
-        tasks = [_Task(piece, run, (group, piece.shape)) for piece in pieces]
+        tasks = [_Task(piece, run, (group, piece.shape), profile) for piece in pieces]
         with self._changed:
             if self._closed:
                 raise CancelledError
             self._waiting += tasks
-            self.load.waiting_frames += sum(len(piece.features) for piece in pieces)
-            self._changed.notify()
+            self.waiting_frames += sum(piece.frames for piece in pieces)
+            self._changed.notify_all()
         return [task.future for task in tasks]
 
     def close(self) -> None:
@@ -61,8 +62,9 @@ class Scheduler:
             self._closed = True
             for task in self._waiting:
                 task.future.cancel()
-            self._changed.notify()
-        self._worker.join()
+            self._changed.notify_all()
+        for worker in self._workers:
+            worker.join()
 
     def _work(self) -> None:
         while taken := self._take():
@@ -78,23 +80,44 @@ class Scheduler:
                 return []
             ahead = self._waiting[:_HORIZON]
             alike = [task for task in ahead if task.group == ahead[0].group]
-            batch = [alike[i] for i in plan_batch([len(task.piece.features) for task in alike], self.policy)]
+            batch = [alike[i] for i in next_batch([task.piece.frames for task in alike], self.budget)]
             taken = set(batch)
             self._waiting[:_HORIZON] = [task for task in ahead if task not in taken]
-            self.load.waiting_frames -= sum(len(task.piece.features) for task in batch)
+            self.waiting_frames -= sum(task.piece.frames for task in batch)
             return batch
 
     def _run(self, batch: list[_Task]) -> None:
+        start, padded = time.perf_counter(), max(task.piece.frames for task in batch) * len(batch)
         try:
             outputs = batch[0].run([task.piece for task in batch])
         except Exception as error:
             if len(batch) == 1:
                 batch[0].future.set_exception(error)
-            else:
-                self._run(batch[: len(batch) // 2])
-                self._run(batch[len(batch) // 2 :])
+                return
+            if isinstance(error, OutOfMemoryError | MemoryError) and padded // 2 < self.budget.frames:
+                self.budget = replace(self.budget, frames=padded // 2)
+                log.warning("Memory ran out; batches now hold at most %d frames", self.budget.frames)
+        else:
+            self._account(batch, start, padded)
+            for task, output in zip(batch, outputs, strict=True):
+                task.future.set_result(output)
             return
-        self.load.batches += 1
-        self.load.pieces += len(batch)
-        for task, output in zip(batch, outputs, strict=True):
-            task.future.set_result(output)
+        self._run(batch[: len(batch) // 2])
+        self._run(batch[len(batch) // 2 :])
+
+    def _account(self, batch: list[_Task], start: float, padded: int) -> None:
+        seconds, frames = time.perf_counter() - start, sum(task.piece.frames for task in batch)
+        with self._changed:
+            for task in batch:
+                share = task.piece.frames / frames
+                part = Profile(
+                    queued_seconds=start - task.since,
+                    inference_seconds=seconds * share,
+                    pieces=1,
+                    batches=1 / len(batch),
+                    frames=task.piece.frames,
+                    padded_frames=padded * share,
+                    fill=min(padded / self.budget.frames, 1) / len(batch),
+                )
+                task.profile.add(part)
+                self.totals.add(part)

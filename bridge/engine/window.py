@@ -12,7 +12,7 @@ _ALWAYS_AHEAD = 2
 
 
 def read_ahead(
-    items: Iterable[T], size: Callable[[T], int], limit: int, discard: Callable[[T], object]
+    items: Iterable[T], size: Callable[[T], int], limit: float, discard: Callable[[T], object]
 ) -> Generator[T, None, None]:
     """Yield `items`, drawing more while those not yet done with have a total `size` under `limit`.
 

@@ -1,16 +1,19 @@
 """Turn any model into one self-contained ONNX file that records how to call it."""
 
-import dataclasses
 import io
+from dataclasses import replace
 
 import onnx
 from google.protobuf.message import DecodeError
 
 from bridge.errors import InputError, naming
-from bridge.importer import foreign
 from bridge.importer.edits import prepend
+from bridge.importer.foreign.describing import describe
+from bridge.importer.front import Front
 from bridge.importer.graph import Graph, make_model, tensor
-from bridge.importer.nnet1.network import Network, in_series, read_network
+from bridge.importer.nnet1.network import in_series, read_network
+from bridge.importer.nnet3.compiling import compile_nnet3
+from bridge.importer.nnet3.reading import read_nnet3
 from bridge.model.description import Description, Signature
 from bridge.model.outline import DESCRIPTION_KEY, SEAL_KEY, read_outline, seal
 from bridge.model.source import ModelFile, ModelSource
@@ -18,50 +21,67 @@ from bridge.model.source import ModelFile, ModelSource
 # Protobuf cannot write a message of 2 GiB.
 MAX_MODEL_BYTES = 2_100_000_000
 
+# The settings that only some kinds of model can take, and the options of `import` that set them.
+_ONLY_FOR = {
+    "output": ("--output", ("nnet3", "onnx")),
+    "subsampling": ("--frame-subsampling-factor", ("nnet3",)),
+    "looped": ("--looped", ("nnet3",)),
+    "layout": ("--layout", ("onnx",)),
+    "input_dim": ("--input-dim", ("onnx",)),
+    "lengths_form": ("--lengths-form", ("onnx",)),
+    "sample_rate": ("--sample-rate", ("onnx",)),
+    "waveform_scale": ("--waveform-scale", ("onnx",)),
+}
+
 Imported = tuple[onnx.ModelProto, Description]
 
 
 def convert(source: ModelSource) -> bytes:
     """The imported file's content."""
-    transform = _read_nnet1(source.transform) if source.transform else Network([], 0, 0)
-    if source.network.format == "nnet3":
-        raise InputError(f"{source.network.name}: expected an nnet1 or ONNX model, found nnet3")
-    if source.network.format == "nnet1":
-        model, description = _from_nnet1(source, transform)
+    file, settings = source.network, source.settings
+    for name, (flag, formats) in _ONLY_FOR.items():
+        if getattr(settings, name) and (file.description or file.format not in formats):
+            raise InputError(f"{file.name}: {flag} needs an original {' or '.join(formats)} model")
+    front = Front(source)
+    if file.format == "nnet1":
+        model, description = _from_nnet1(file, front)
     else:
-        model, description = _from_onnx(source, transform)
-    description = dataclasses.replace(
-        description, network_digest=source.network_digest, transform_digest=source.transform_digest
+        model, description = _behind(front, file, *(_from_nnet3 if file.format == "nnet3" else _from_onnx)(source))
+    if settings.tokens and len(settings.tokens) != description.output_dim:
+        raise InputError(
+            f"there are {len(settings.tokens)} tokens, but {file.name} has {description.output_dim} outputs"
+        )
+    description = replace(
+        description,
+        tokens=settings.tokens or description.tokens,
+        frame_shift=settings.frame_shift or description.frame_shift,
+        network_digest=source.network_digest,
+        transform_digest=source.transform_digest,
     )
     return _sealed(model, description)
 
 
-def _read_nnet1(file: ModelFile) -> Network:
+def _from_nnet1(file: ModelFile, front: Front) -> Imported:
     with file.reading_kaldi() as reader:
-        return read_network(reader)
-
-
-def _from_nnet1(source: ModelSource, transform: Network) -> Imported:
-    network = _read_nnet1(source.network)
-    if not network.layers:
-        raise InputError(f"{source.network.name}: expected a network with at least one component")
-    _check_fit(source, transform, network.input_dim)
-    *hidden, last = layers = transform.layers + network.layers
+        network = read_network(reader)
+        if not network.layers:
+            raise InputError("expected a network with at least one component")
+    before = front.before(network.input_dim)
+    *hidden, last = layers = before.layers + network.layers
     g = Graph()
     before_last = in_series(hidden).emit(g, "input")
     outputs = [g.rename(last.emit(g, before_last), "output")]
     if last.is_softmax:
         outputs.append(g.rename(before_last, "logits"))
-    input_dim = transform.input_dim or network.input_dim
     graph = g.finish(
-        [tensor("input", "batch", "time", input_dim)],
+        [tensor("input", "batch", "time", before.input_dim)],
         [tensor(name, "batch", "time", network.output_dim) for name in outputs],
     )
     whole = in_series(layers)
     return make_model(graph), Description(
         origin="nnet1",
         signature=Signature("input", "BTD", "output", "BTD", logits="logits" if last.is_softmax else ""),
-        input_dim=input_dim,
+        input_dim=before.input_dim,
         output_dim=network.output_dim,
         output_kind="probabilities" if last.is_softmax else "logits",
         batching="padded" if whole.ignores_padding else "equal",
@@ -69,22 +89,13 @@ def _from_nnet1(source: ModelSource, transform: Network) -> Imported:
     )
 
 
-def _from_onnx(source: ModelSource, transform: Network) -> Imported:
-    model = _load_onnx(source.network)
-    with naming(source.network.name):
-        description = source.network.description or foreign.describe(model)
-    if not transform.layers:
-        return model, description
-    _check_fit(source, transform, description.input_dim)
-    with naming(source.network.name):
-        model = prepend(model, description.signature, in_series(transform.layers), transform.input_dim)
-    batching = "equal" if description.batching == "padded" else description.batching
-    return model, dataclasses.replace(
-        description, input_dim=transform.input_dim, batching=batching, context=None
-    )
+def _from_nnet3(source: ModelSource) -> Imported:
+    with source.network.reading_kaldi() as reader:
+        return compile_nnet3(read_nnet3(reader), source.settings)
 
 
-def _load_onnx(file: ModelFile) -> onnx.ModelProto:
+def _from_onnx(source: ModelSource) -> Imported:
+    file = source.network
     with file.reading() as stream:
         if (size := sum(path.stat().st_size for path in file.data_files)) > MAX_MODEL_BYTES:
             raise InputError(f"its weights take {size} bytes: expected at most {MAX_MODEL_BYTES}")
@@ -94,15 +105,25 @@ def _load_onnx(file: ModelFile) -> onnx.ModelProto:
                 onnx.load_external_data_for_model(model, str(file.path.parent))
         except (DecodeError, ValueError, onnx.checker.ValidationError) as error:
             raise InputError(f"cannot read it as an ONNX model: {error}") from None
-        return model
+        if file.description is None:
+            return model, describe(model, source.settings)
+    # Whatever edited an imported file, a quantiser say, may have made utterances depend on their neighbours.
+    return model, file.description if file.is_sealed else replace(file.description, batching="alone")
 
 
-def _check_fit(source: ModelSource, transform: Network, input_dim: int) -> None:
-    if source.transform and transform.layers and transform.output_dim != input_dim:
-        raise InputError(
-            f"{source.transform.name} gives {transform.output_dim} columns, "
-            f"but {source.network.name} takes {input_dim}"
-        )
+def _behind(front: Front, file: ModelFile, model: onnx.ModelProto, description: Description) -> Imported:
+    before = front.before(description.input_dim)
+    if not before.layers:
+        return model, description
+    with naming(file.name):
+        if description.sample_rate or description.chunking:
+            raise InputError("a waveform or nnet3 model cannot take a feature transform, splicing or CMVN")
+        layer = in_series(before.layers)
+        model = prepend(model, description.signature, layer, before.input_dim)
+    # An nnet1 graph relies on padding being copies of its last frame; a probed one ignores any padding.
+    may_pad = layer.ignores_padding and (layer.keeps_padding or description.origin == "onnx")
+    batching = "equal" if description.batching == "padded" and not may_pad else description.batching
+    return model, replace(description, input_dim=before.input_dim, batching=batching, context=None)
 
 
 def _sealed(model: onnx.ModelProto, description: Description) -> bytes:

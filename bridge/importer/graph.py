@@ -90,14 +90,29 @@ class Graph:
         """Reshape each frame."""
         return self.op("Reshape", x, ints(0, 0, *shape))
 
+    def sum(self, x: str, axis: int = -1, *, keep: bool = False) -> str:
+        """The sum along `axis`."""
+        return self.op("ReduceSum", x, ints(axis), keepdims=int(keep))
+
+    def max_of_columns(self, x: str, pools: NDArray[np.int64]) -> str:
+        """For each row of `pools`, the largest of the columns that it lists."""
+        return self.op("Max", *(self.op("Gather", x, np.array(columns), axis=-1) for columns in pools.T))
+
+    def distinct(self, values: Sequence[str]) -> list[str]:
+        """`values` fit to be outputs: each made here by an operator, and none given twice."""
+        unused = {name for node in self.proto.node for name in node.output}
+        names = []
+        for value in values:
+            names.append(value if value in unused else self.op("Identity", value))
+            unused.discard(value)
+        return names
+
     def affine(self, x: str, weights: NDArray[Any], bias: NDArray[Any] | None = None) -> str:
         """x times Kaldi's [outputs, inputs] `weights`, plus `bias`."""
         product = self.op("MatMul", x, floats(weights.T))
         return product if bias is None or not bias.any() else self.op("Add", product, floats(bias))
 
-    def finish(
-        self, inputs: Sequence[onnx.ValueInfoProto], outputs: Sequence[onnx.ValueInfoProto]
-    ) -> onnx.GraphProto:
+    def finish(self, inputs: Sequence[onnx.ValueInfoProto], outputs: Sequence[onnx.ValueInfoProto]) -> onnx.GraphProto:
         """The graph, with its interface."""
         self.proto.input.extend(inputs)
         self.proto.output.extend(outputs)

@@ -3,26 +3,41 @@
 import io
 import logging
 
+from bridge.errors import naming
 from bridge.importer.cache import cached
 from bridge.model.description import Description
+from bridge.model.device import Precision
 from bridge.model.outline import DESCRIPTION_KEY, read_outline
+from bridge.model.settings import Settings
 from bridge.model.source import ModelSource
 
 log = logging.getLogger(__name__)
 
 
-def prepare(source: ModelSource) -> tuple[bytes, Description]:
-    """The content of the imported file for `source`, and its description."""
-    if source.network.description and source.network.is_sealed and not source.transform:
-        with source.network.reading() as stream:
-            return stream.read(), source.network.description
+def prepare(source: ModelSource, precision: Precision = "float32") -> tuple[bytes, Description]:
+    """The content of the imported file for `source`, and its description. Only a cache miss imports onnx."""
+    file, is_lowered = source.network, precision in ("int8", "fp16")
+    is_ready = file.is_sealed and not source.transform and source.settings == Settings()
 
-    def build() -> bytes:
-        # Only a cache miss pays for importing onnx.
+    def imported() -> bytes:
+        if is_ready:
+            with file.reading() as stream:
+                return stream.read()
         from bridge.importer.convert import convert
 
         log.info("Converting %s to ONNX", source.name)
         return convert(source)
 
-    content = cached(f"{source.network.digest} {source.transform_digest}", build)
+    def lowered() -> bytes:
+        from bridge.importer.precision import lower_precision
+
+        content = imported()
+        with naming(source.name):
+            return lower_precision(content, precision)
+
+    name = f"{file.digest} {source.model_id}"
+    if is_lowered:
+        content = cached(f"{name} {precision}", lowered)
+    else:
+        content = imported() if is_ready else cached(name, imported)
     return content, Description.from_json(read_outline(io.BytesIO(content)).metadata[DESCRIPTION_KEY])

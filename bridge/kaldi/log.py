@@ -28,9 +28,7 @@ def log_to_stderr(program: str) -> None:
 
 class _KaldiFormatter(logging.Formatter):
     def __init__(self, program: str) -> None:
-        super().__init__(
-            f"({program}[kaldi-bridge-{__version__}]:%(funcName)s():%(filename)s:%(lineno)d) %(message)s"
-        )
+        super().__init__(f"({program}[kaldi-bridge-{__version__}]:%(funcName)s():%(filename)s:%(lineno)d) %(message)s")
 
     def format(self, record: logging.LogRecord) -> str:
         verbose = logging.INFO - record.levelno

@@ -19,7 +19,10 @@ from bridge.kaldi.compressed import read_compressed
 from bridge.kaldi.streams import open_input
 from bridge.kaldi.text import to_text
 
-Array = NDArray[np.floating[Any]]
+Array = NDArray[Any]
+
+# In place of a number of axes: a vector of integers.
+ALIGNMENT = 0
 
 MAX_WORD_BYTES = 2048
 _CHUNK_BYTES = 1 << 24
@@ -110,17 +113,44 @@ class ObjectReader:
             raise InputError("expected a binary floating-point number")
         return float(np.frombuffer(self.read(size), f"<f{size}")[0])
 
-    def integers(self) -> list[int]:
-        """A list of 32-bit integers."""
+    def integers(self, per_item: int = 1) -> list[int]:
+        """A list of 32-bit integers; a list of pairs, flattened, with `per_item` 2."""
         if not self.binary:
-            return [int(value) for value in _parse(self._bracketed("list").split(), np.int32)]
+            return [int(value) for value in _parse(self._bracketed("list").replace(b",", b" ").split(), np.int32)]
         if (count := self.integer()) < 0:
             raise InputError(f"expected a length, found {count}")
-        return [int(value) for value in np.frombuffer(self.read(4 * count), "<i4")]
+        return [int(value) for value in np.frombuffer(self.read(4 * count * per_item), "<i4")]
+
+    def look_ahead(self, size: int) -> bytes:
+        """Up to `size` bytes, left unread. The stream must be a file."""
+        data = self.stream.read(size)
+        self.stream.seek(-len(data), os.SEEK_CUR)
+        return data
+
+    def skip_past(self, marker: bytes) -> None:
+        """Go on to just after the next `marker`. The stream must be a file."""
+        while (found := (ahead := self.look_ahead(1 << 16)).find(marker)) < 0:
+            if len(ahead) <= len(marker):
+                raise InputError(f"the data is cut short: expected {marker.decode().strip()}")
+            self.stream.seek(len(ahead) - len(marker), os.SEEK_CUR)
+        self.stream.seek(found + len(marker), os.SEEK_CUR)
 
     def array(self, ndim: int) -> Array:
         """A vector (`ndim` 1) or matrix (2): float64 if stored as double or text, else float32."""
+        if ndim == ALIGNMENT:
+            return self._alignment()
         return self._binary_array(ndim) if self.binary else self._text_array(ndim)
+
+    def _alignment(self) -> NDArray[np.int32]:
+        """A table's vector of integers. Unlike other lists, it gives each one's size, and has no brackets."""
+        if not self.binary:
+            return _parse(self.stream.readline().strip().strip(b"[]").split(), np.int32)
+        if self.peek() != b"\4" or (count := self.integer()) < 0:
+            raise InputError("expected an alignment (a vector of integers)")
+        items = np.frombuffer(self.read(5 * count), [("size", "i1"), ("value", "<i4")])
+        if (items["size"] != 4).any():
+            raise InputError("expected an alignment (a vector of 32-bit integers)")
+        return items["value"]
 
     def _binary_array(self, ndim: int) -> Array:
         if self.peek() == b"\4":

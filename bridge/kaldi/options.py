@@ -1,12 +1,13 @@
 """Kaldi's command-line syntax, parsed into a dataclass whose fields are made by `option`."""
 
 import dataclasses
+import fnmatch
 import math
 import shlex
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from bridge.errors import InputError, naming
 from bridge.kaldi.log import set_verbosity
@@ -17,14 +18,17 @@ T = TypeVar("T")
 _BOOLEANS = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
 
 
-def option(default: T, doc: str) -> T:
-    """Declare an option. Its type is its default's; a default of None means a string."""
-    return dataclasses.field(default=default, metadata={"doc": doc})
+def option(default: T, doc: str, *, ours: bool = False) -> T:
+    """Declare an option of its default's type; None means a string. `ours` marks one that Kaldi lacks."""
+    return dataclasses.field(default=default, metadata={"doc": doc, "ours": ours})
 
 
 @dataclasses.dataclass
 class StandardOptions:
     """The options that every Kaldi program has."""
+
+    # Options of Kaldi's that steer only its own computation: they are accepted and have no effect.
+    IGNORED: ClassVar[tuple[str, ...]] = ()
 
     config: str = option("", "Configuration file to read (this option may be repeated)")
     help: bool = option(False, "Print out usage message")
@@ -35,9 +39,7 @@ class StandardOptions:
 Options = TypeVar("Options", bound=StandardOptions)
 
 
-def parse_command_line(
-    cls: type[Options], usage: str, argv: Sequence[str], arity: range
-) -> tuple[Options, list[str]]:
+def parse_command_line(cls: type[Options], usage: str, argv: Sequence[str], arity: range) -> tuple[Options, list[str]]:
     """Parse `argv` (program name first) and act on the standard options, as a Kaldi program does."""
     options, positionals = parse_arguments(cls, argv[1:])
     if options.help:
@@ -55,15 +57,23 @@ def parse_command_line(
 
 def parse_arguments(cls: type[Options], arguments: Sequence[str]) -> tuple[Options, list[str]]:
     """The options, with config files read first so that the command line beats them, and the rest."""
-    count = next(
-        (i for i, word in enumerate(arguments) if word == "--" or not word.startswith("--")), len(arguments)
-    )
+    count = next((i for i, word in enumerate(arguments) if word == "--" or not word.startswith("--")), len(arguments))
     positionals = list(arguments[count:])
     if "--" in positionals:
         positionals.remove("--")
     given = [_parse_option(cls, word) for word in arguments[:count]]
     configured = [pair for name, path in given if name == "config" for pair in _read_config(cls, path)]
-    return cls(**dict(configured + given)), positionals
+    return cls(**{name: value for name, value in configured + given if name}), positionals
+
+
+def kaldis_own(cls: type[Options], arguments: Sequence[str]) -> list[str]:
+    """`arguments` without the options that Kaldi's program lacks."""
+    ours = {field.name for field in dataclasses.fields(cls) if field.metadata["ours"]}
+    return [word for word in arguments if not word.startswith("--") or _field_name(word) not in ours]
+
+
+def _field_name(word: str) -> str:
+    return word[2:].partition("=")[0].lower().replace("-", "_")
 
 
 def config_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -82,8 +92,9 @@ def _read_config(cls: type[Options], path: str) -> Iterator[tuple[str, Any]]:
 
 
 def _parse_option(cls: type[Options], word: str) -> tuple[str, Any]:
-    name, equals, value = word[2:].partition("=")
-    name = name.lower().replace("-", "_")
+    name, (_, equals, value) = _field_name(word), word.partition("=")
+    if any(fnmatch.fnmatch(name.replace("_", "-"), pattern) for pattern in cls.IGNORED):
+        return "", None
     default = next((field.default for field in dataclasses.fields(cls) if field.name == name), ...)
     if default is ...:
         raise InputError(f"Invalid option {word}: --help lists the options")

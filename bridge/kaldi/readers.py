@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from bridge.errors import InputError, naming
-from bridge.kaldi.objects import Array, ObjectReader
+from bridge.kaldi.objects import ALIGNMENT, Array, ObjectReader
 from bridge.kaldi.records import Fetcher, read_key, read_value
 from bridge.kaldi.specifiers import Rspecifier, parse_rspecifier
 from bridge.kaldi.streams import is_file_name, open_input
@@ -29,6 +29,11 @@ def read_matrices(rspecifier: str, dtype: DTypeLike = np.float32) -> Table:
 def read_vectors(rspecifier: str, dtype: DTypeLike = np.float32) -> Table:
     """Stream a table's (key, vector) pairs."""
     return _read_table(parse_rspecifier(rspecifier), 1, dtype)
+
+
+def read_alignments(rspecifier: str) -> Table:
+    """Stream a table's (key, int32 vector) pairs."""
+    return _read_table(parse_rspecifier(rspecifier), ALIGNMENT, np.int32)
 
 
 class RandomAccessTable:
@@ -55,7 +60,7 @@ class RandomAccessTable:
             self._read_up_to(key)
         found = self._seen.pop(key, None) if self._spec.once else self._seen.get(key)
         if isinstance(found, str):
-            with _forgiving(self._spec), naming(f"{self._spec.rxfilename}: key {key}"):
+            with forgiving(self._spec), naming(f"{self._spec.rxfilename}: key {key}"):
                 return _own(self._fetcher.fetch(found), self._dtype)
             return None
         return None if found is None else _own(found, self._dtype)
@@ -103,7 +108,7 @@ def _read_table(spec: Rspecifier, ndim: int, dtype: DTypeLike) -> Table:
 def _read_archive(spec: Rspecifier, ndim: int) -> Generator[tuple[str, str | None, Array], None, None]:
     """Each record's key, its location if it can be read again, and its value."""
     name = spec.rxfilename
-    with naming(name or "-"), open_input(name) as stream, _forgiving(spec):
+    with naming(name or "-"), open_input(name) as stream, forgiving(spec):
         reader = ObjectReader(stream)
         reader.skip_byte_order_mark()
         is_file = is_file_name(name) and Path(name).is_file()
@@ -119,7 +124,7 @@ def _read_script(spec: Rspecifier, ndim: int) -> Table:
         for number, line in numbered_lines(stream):
             key, location = split_key(line)
             value = None
-            with _forgiving(spec), naming(f"line {number}: key {key}"):
+            with forgiving(spec), naming(f"line {number}: key {key}"):
                 if not location:
                     raise InputError("expected a file or a pipe after the key")
                 value = fetcher.fetch(location)
@@ -128,7 +133,7 @@ def _read_script(spec: Rspecifier, ndim: int) -> Table:
 
 
 @contextmanager
-def _forgiving(spec: Rspecifier) -> Iterator[None]:
+def forgiving(spec: Rspecifier) -> Iterator[None]:
     """In permissive mode, turn a failure to read into a warning."""
     try:
         yield

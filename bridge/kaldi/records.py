@@ -26,7 +26,7 @@ def read_key(reader: ObjectReader) -> str | None:
         raise InputError("expected an archive, found gzip data: read it as 'ark:gunzip -c FILE |'")
     if not is_key(key := reader.word()):
         raise InputError(f"expected an archive's key, found binary data or UTF-16 text: {key[:20]!r}")
-    if not reader.stream.read(1):
+    if reader.stream.peek(1)[:1] != b"\n" and not reader.stream.read(1):
         raise InputError(f"the data is cut short in or after the key {key}")
     return key
 

@@ -3,12 +3,13 @@
 A `str` is an extended name; a `Path` is only ever a file.
 """
 
+import fcntl
 import io
 import os
 import signal
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import cast
 
@@ -71,11 +72,21 @@ def open_output(wxfilename: str) -> Iterator[io.FileIO]:
             yield file
 
 
-def write_all(stream: io.FileIO, data: bytes | memoryview) -> None:
-    """Write all of `data`; one system call may take only a part."""
-    rest = memoryview(data)
+def widen_pipe(stream: io.FileIO) -> None:
+    """Fewer switches between writer and reader. It is no wider, since a user's pipes share a quota of 64 MiB."""
+    with suppress(OSError, AttributeError):  # not a pipe, or not Linux
+        fcntl.fcntl(stream, fcntl.F_SETPIPE_SZ, 1 << 18)
+
+
+def write_all(stream: io.FileIO, *parts: bytes | memoryview) -> None:
+    """Write all of `parts`, though one system call may take only some."""
+    rest = [memoryview(part) for part in parts if len(part)]
     while rest:
-        rest = rest[os.write(stream.fileno(), rest) :]
+        written = os.writev(stream.fileno(), rest)
+        while rest and written >= len(rest[0]):
+            written -= len(rest.pop(0))
+        if written:
+            rest[0] = rest[0][written:]
 
 
 @contextmanager

@@ -1,14 +1,18 @@
 """Text files that users write: scp, utt2spk, text, config."""
 
+import contextlib
 import io
+import math
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
 from bridge.errors import InputError, naming
 from bridge.files import replace_file
 from bridge.kaldi.streams import open_input
+
+Number = TypeVar("Number", int, float)
 
 # Kaldi splits on ASCII white space only; a no-break space belongs to its key.
 _BLANKS = " \t\r\n\f\v"
@@ -47,6 +51,11 @@ def split_key(line: str) -> tuple[str, str]:
     return key, "".join(rest)
 
 
+def split_words(line: str) -> list[str]:
+    """The words of a trimmed line."""
+    return _GAP.split(line) if line else []
+
+
 def read_map(rxfilename: str | Path, *, allow_empty: bool = False) -> dict[str, str]:
     """A file of `key value...` lines, in which no key may repeat."""
     entries: dict[str, str] = {}
@@ -58,6 +67,15 @@ def read_map(rxfilename: str | Path, *, allow_empty: bool = False) -> dict[str, 
             raise InputError(f"{rxfilename}: line {number}: expected a value after the key {key}")
         entries[key] = value
     return entries
+
+
+def read_number(path: Path, kind: type[Number]) -> Number:
+    """A file that holds one number above 0."""
+    text = " ".join(line for _, line in read_lines(path))
+    with contextlib.suppress(ValueError):
+        if 0 < (number := kind(text)) < math.inf:
+            return number
+    raise InputError(f"{path}: expected one number above 0, found {text[:40]!r}")
 
 
 def write_lines(path: Path, lines: Iterable[str]) -> None:

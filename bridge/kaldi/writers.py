@@ -1,42 +1,62 @@
 """Write tables so that a writer that dies cannot be taken for one that finished."""
 
 import io
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 
 from bridge.errors import InputError, naming
-from bridge.kaldi.encoding import encode
+from bridge.kaldi.encoding import Encoded, encode, encode_rows
 from bridge.kaldi.objects import MAX_WORD_BYTES, Array
 from bridge.kaldi.records import is_key
 from bridge.kaldi.specifiers import Wspecifier, parse_wspecifier
-from bridge.kaldi.streams import is_file_name, open_output, write_all
+from bridge.kaldi.streams import is_file_name, open_output, widen_pipe, write_all
 from bridge.kaldi.text import read_map, to_bytes
 
-Write = Callable[[str, Array], None]
+
+@dataclass(frozen=True)
+class Write:
+    """Writes one record a call."""
+
+    _binary: bool
+    _record: Callable[[str, Encoded], None]
+
+    def __call__(self, key: str, array: Array) -> None:
+        """A matrix or a vector."""
+        self._record(key, encode(array, binary=self._binary))
+
+    def rows(self, key: str, shape: tuple[int, int], blocks: Iterable[Array]) -> None:
+        """A float32 matrix, a block of rows at a time."""
+        self._record(key, encode_rows(shape, blocks, binary=self._binary))
 
 
-def open_writer(wspecifier: str) -> AbstractContextManager[Write]:
-    """A context that gives `write(key, matrix_or_vector)`. Only a clean exit completes an archive."""
+def open_writer(wspecifier: str, stream: io.FileIO | None = None) -> AbstractContextManager[Write]:
+    """A context that gives `write(key, matrix_or_vector)`. Only a clean exit completes an archive.
+
+    The archive goes to `stream`, if one is given, instead of where `wspecifier` says.
+    """
     spec = parse_wspecifier(wspecifier)
     if spec.archive is None:
         return _write_by_script(spec)
     if spec.script is not None and not is_file_name(spec.archive):
         raise InputError(f"invalid wspecifier {wspecifier!r}: an scp can only point into a file")
-    return _write_archive(spec, spec.archive)
+    return _write_archive(spec, spec.archive, stream)
 
 
 class _Output(ExitStack):
     """An open output whose own failures, and no others, carry its name."""
 
-    def __init__(self, wxfilename: str) -> None:
+    def __init__(self, wxfilename: str, stream: io.FileIO | None = None) -> None:
         super().__init__()
         self._subject = f"cannot write to {'stdout' if wxfilename in ('', '-') else wxfilename}"
         with naming(self._subject):
-            self.stream: io.FileIO = self.enter_context(open_output(wxfilename))
+            self.stream = stream or self.enter_context(open_output(wxfilename))
+        widen_pipe(self.stream)
 
-    def write(self, data: bytes | memoryview) -> None:
+    def write(self, *parts: bytes | memoryview) -> None:
         with naming(self._subject):
-            write_all(self.stream, data)
+            write_all(self.stream, *parts)
 
     def close(self) -> None:
         with naming(self._subject):
@@ -44,7 +64,7 @@ class _Output(ExitStack):
 
 
 @contextmanager
-def _write_archive(spec: Wspecifier, name: str) -> Iterator[Write]:
+def _write_archive(spec: Wspecifier, name: str, stream: io.FileIO | None) -> Iterator[Write]:
     """Kaldi's readers take an end between records, or inside a key, for success.
 
     So each record's last byte is held back, and goes out with the next record's key and head in one
@@ -55,30 +75,32 @@ def _write_archive(spec: Wspecifier, name: str) -> Iterator[Write]:
     held, position = b"", 0
     waiting_entry = b""
 
-    def write(key: str, array: Array) -> None:
+    def write(key: str, encoded: Encoded) -> None:
         nonlocal held, position, waiting_entry
         label = _label(key)
-        head, rest = encode(array, binary=spec.binary)
+        head, parts = encoded
         position += len(label)
         entry = label + to_bytes(f"{name}:{position}\n")
-        position += len(head) + len(rest)
+        position += len(head)
         # An scp file lists a record before it is whole, so a dead writer's scp cannot be read to its end.
         # A program that reads the scp from a pipe is told only of whole records.
         if index and index.stream.seekable() and not spec.flush:
             index.write(entry)
             entry = b""
         archive.write(held + label + head)
-        cut = len(rest) - held_size
-        archive.write(memoryview(rest)[:cut])
-        held = rest[cut:]
+        held = b""
+        for part in parts:
+            cut = len(part) - held_size
+            archive.write(held, memoryview(part)[:cut])
+            held, position = bytes(part[cut:]), position + len(part)
         if index:
             index.write(entry if spec.flush else waiting_entry)
             waiting_entry = b"" if spec.flush else entry
 
     with ExitStack() as stack:
-        archive = stack.enter_context(_Output(name))
+        archive = stack.enter_context(_Output(name, stream))
         index = None if spec.script is None else stack.enter_context(_Output(spec.script))
-        yield write
+        yield Write(spec.binary, write)
         archive.write(held)
         archive.close()
         if index:
@@ -90,16 +112,16 @@ def _write_archive(spec: Wspecifier, name: str) -> Iterator[Write]:
 def _write_by_script(spec: Wspecifier) -> Iterator[Write]:
     destinations = read_map(spec.script or "-")
 
-    def write(key: str, array: Array) -> None:
+    def write(key: str, encoded: Encoded) -> None:
         if key in destinations:
             with _Output(destinations[key]) as output:
-                for part in encode(array, binary=spec.binary):
+                for part in itertools.chain([encoded[0]], encoded[1]):
                     output.write(part)
                 output.close()
         elif not spec.permissive:
             raise InputError(f"{spec.script}: expected a line that says where to write key {key}")
 
-    yield write
+    yield Write(spec.binary, write)
 
 
 def _label(key: str) -> bytes:

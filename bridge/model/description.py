@@ -9,7 +9,15 @@ from bridge.errors import InputError
 
 FORMAT_VERSION = 1
 
+# The further inputs of a graph made from nnet3.
+IVECTOR = "ivector"
+MARGINS = "margins"
+EXTRA_CONTEXT = "extra_context"
+
 Batching = Literal["padded", "equal", "alone"]
+LengthsForm = Literal["count", "fraction", "mask", "padding-mask"]
+OutputKind = Literal["probabilities", "log-probabilities", "logits"]
+WaveformScale = Literal["unit", "standard", "int16"]
 
 
 @dataclass(frozen=True)
@@ -20,26 +28,69 @@ class Signature:
     input_layout: str
     output: str
     output_layout: str
+    """An output with two axes but a layout of three has B and T merged, in that layout's order."""
     dtype: str = "float32"
     logits: str = ""
     """The output that holds what goes into the final softmax, if the graph has one."""
+    lengths: str = ""
+    lengths_dtype: str = "int64"
+    lengths_form: LengthsForm = "count"
+    lengths_is_scalar: bool = False
+    output_lengths: str = ""
+
+
+@dataclass(frozen=True)
+class Chunking:
+    """What decides whether Kaldi's chunks change an nnet3 network's result."""
+
+    ivector_dim: int
+    modulus: int
+    sees_start: bool
+    """Whether the result depends on where the frames given begin, as with a forward recurrence."""
+    sees_end: bool
+    looped: bool
 
 
 @dataclass(frozen=True)
 class Description:
     """A model's origin, its signature, and what may be done to its inputs without changing a result."""
 
-    origin: Literal["nnet1", "onnx"]
+    origin: Literal["nnet1", "nnet3", "onnx"]
     signature: Signature
     input_dim: int
+    """0 if any will do; then `output_dim` is 0 too."""
     output_dim: int
-    output_kind: Literal["probabilities", "log-probabilities", "logits"]
+    output_kind: OutputKind
     batching: Batching
     """padded: utterances may be lengthened to share a batch. equal: only equal lengths may share one."""
     context: tuple[int, int] | None = None
-    """If known, how many frames to the left and right an output frame depends on."""
+    """If known, how many frames to the left and right an output frame needs."""
+    subsampling: int = 1
+    """Input frames, or samples, for each output frame."""
+    length_offset: int = 0
+    """A model that may be padded gives ceil((T + length_offset) / subsampling) frames."""
+    shortest_padded: int = 1
+    """Padding has not been shown to be safe for fewer frames than this."""
+    has_attention: bool = False
+    """Whether memory may grow with the square of the length."""
+    sample_rate: int = 0
+    """Not 0 for a model that takes a waveform."""
+    waveform_scale: WaveformScale = "unit"
+    chunking: Chunking | None = None
+    priors: tuple[float, ...] = ()
+    tokens: tuple[str, ...] = ()
+    frame_shift: float = 0.0
+    """Seconds an output frame, if the user has said."""
     network_digest: str = ""
     transform_digest: str = ""
+
+    def output_frames(self, frames: int) -> int:
+        """The length of the output, for a model that may be padded."""
+        return max(-(-(frames + self.length_offset) // self.subsampling), 0)
+
+    def seconds_a_frame(self, input_shift: float = 0.01) -> float:
+        """The output's frame shift, for features that are `input_shift` seconds apart."""
+        return self.frame_shift or self.subsampling * (1 / self.sample_rate if self.sample_rate else input_shift)
 
     def to_json(self) -> str:
         """The stored form."""
@@ -56,6 +107,7 @@ class Description:
                     "upgrade kaldi-bridge"
                 )
             fields["signature"] = Signature(**fields["signature"])
+            fields["chunking"] = fields["chunking"] and Chunking(**fields["chunking"])
             return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()})  # type: ignore[arg-type]
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise InputError(f"its kaldi-bridge metadata is damaged ({error}): import it again") from None

@@ -6,12 +6,16 @@ import os
 import re
 import time
 from dataclasses import dataclass
+from typing import Literal
 
 from bridge.errors import BridgeError, InputError
 
 log = logging.getLogger(__name__)
 
+Precision = Literal["float32", "tf32", "fp16", "int8"]
+
 _RETRY_SECONDS = 5
+_PORTABLE = 1
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,25 @@ def cuda_driver() -> ctypes.CDLL:
     return driver
 
 
+def allocate_pinned(device: Device, size: int) -> "ctypes.Array[ctypes.c_char] | None":
+    """Host memory that `device` can copy to directly, kept for good; None if the driver has none to give."""
+    if device.gpu is None:
+        return (ctypes.c_char * size)()
+    driver, pointer = cuda_driver(), ctypes.c_void_p()
+    if not (context := _context(driver, device.gpu)) or driver.cuCtxSetCurrent(context):
+        return None
+    if driver.cuMemHostAlloc(ctypes.byref(pointer), ctypes.c_size_t(size), _PORTABLE) or not pointer.value:
+        return None
+    return (ctypes.c_char * size).from_address(pointer.value)
+
+
+def _context(driver: ctypes.CDLL, index: int) -> ctypes.c_void_p | None:
+    """The context that onnxruntime will use too."""
+    handle, context = ctypes.c_int(), ctypes.c_void_p()
+    driver.cuDeviceGet(ctypes.byref(handle), index)
+    return None if driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), handle) else context
+
+
 def _claim_gpu(wanted: int | None, wait: bool) -> int:
     """The first GPU that grants a context. In exclusive mode, that is the first free one."""
     driver = cuda_driver()
@@ -75,9 +98,7 @@ def _claim_gpu(wanted: int | None, wait: bool) -> int:
         raise NoGpuError(f"there is no cuda:{wanted or 0} among the {count.value} visible GPUs")
     while True:
         for index in candidates:
-            handle, context = ctypes.c_int(), ctypes.c_void_p()
-            driver.cuDeviceGet(ctypes.byref(handle), index)
-            if driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), handle) == 0:
+            if _context(driver, index):
                 return index
         if not wait:
             raise NoGpuError("every GPU is busy")

@@ -1,12 +1,15 @@
 """Where Kaldi's scripts keep a model's parts in an experiment folder."""
 
+import mmap
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from bridge.errors import InputError
+from bridge.kaldi.text import read_number
 
-_NETWORKS = ("final.nnet", "final.onnx", "model.onnx")
+_NETWORKS = ("final.nnet", "final.mdl", "final.raw", "final.onnx", "model.onnx")
 
 
 @dataclass(frozen=True)
@@ -24,9 +27,9 @@ class Experiment:
         if not model.is_dir():
             return cls(model, model.parent)
         for name in _NETWORKS:
-            if (model / name).exists():
+            if (model / name).exists() and (name != "final.mdl" or _has_network(model / name)):
                 return cls(model / name, model)
-        raise InputError(f"{model}: expected an experiment folder with one of {', '.join(_NETWORKS)}")
+        raise InputError(f"{model}: expected an experiment folder with a network in one of {', '.join(_NETWORKS)}")
 
     def file(self, *names: str) -> Path | None:
         """The first of `names` that the folder has."""
@@ -42,10 +45,26 @@ class Experiment:
         """The pdf counts that the priors come from."""
         return self.file("prior_counts", "ali_train_pdf.counts")
 
+    @property
+    def subsampling(self) -> int:
+        """A chain model's frame subsampling factor; 0 if the folder does not say."""
+        return read_number(path, int) if (path := self.file("frame_subsampling_factor")) else 0
+
+
+def _has_network(path: Path) -> bool:
+    """final.mdl may hold only a transition model, or GMMs."""
+    with path.open("rb") as file:
+        return path.stat().st_size > 0 and mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ).find(b"<Nnet3>") >= 0
+
+
+def usual_subsampling(model: str | Path) -> int:
+    """The subsampling that an experiment folder gives its network; 0 for a file."""
+    return Experiment.find(Path(model)).subsampling if os.path.isdir(model) else 0
+
 
 def model_files(model: str | Path, transform: str | Path | None) -> tuple[str | Path, str | Path | None]:
     """The network and transform that `model` stands for: itself, or the parts of an experiment folder."""
-    if not Path(model).is_dir():
+    if not os.path.isdir(model):
         return model, transform
     experiment = Experiment.find(Path(model))
     return experiment.network, experiment.transform if transform is None else transform

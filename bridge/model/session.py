@@ -3,13 +3,15 @@
 import contextlib
 import logging
 import os
+import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
-from bridge.errors import InputError
+from bridge.errors import InputError, OutOfMemoryError
 from bridge.model.device import CPU, Device, NoGpuError
 
 # Otherwise the official wheels store a device identifier and report each session to Microsoft.
@@ -20,31 +22,78 @@ log = logging.getLogger(__name__)
 
 _CUDA = "CUDAExecutionProvider"
 _FATAL_ONLY = 4
+_OUT_OF_MEMORY = re.compile(r"(?i)failed to allocate|out of memory|bad_alloc|ALLOC_FAILED|smaller than requested")
+_DTYPES = {"tensor(float)": "float32", "tensor(double)": "float64", "tensor(float16)": "float16"}
+
+
+class OnDevice:
+    """A tensor in the device's memory."""
+
+    def __init__(self, value: Any, owner: object) -> None:
+        self.value, self._owner = value, owner
+        self.shape: tuple[int, ...] = tuple(value.shape())
+        self.dtype = _DTYPES.get(value.data_type(), "")
+
+    def numpy(self) -> NDArray[Any]:
+        """A copy on the host."""
+        return np.array(self.value.numpy())
 
 
 class Session:
     """A loaded graph. Its weights are prepacked once, here."""
 
-    def __init__(self, model: bytes, device: Device = CPU, threads: int = 1) -> None:
+    def __init__(self, model: bytes, device: Device = CPU, threads: int = 1, *, tf32: bool = False) -> None:
         self.device = device
         try:
-            self._session = _create(model, device, threads)
+            self._session = _create(model, device, threads, tf32)
         except NoGpuError as error:
             if not device.optional:
                 raise
             log.warning("Using the CPU, because %s", error)
             self.device = CPU
-            self._session = _create(model, CPU, threads)
+            self._session = _create(model, CPU, threads, tf32)
 
     def run(self, outputs: Sequence[str], feed: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
         """The named outputs."""
-        try:
+        with _failures():
             return list(self._session.run(outputs, feed))
-        except Exception as error:  # onnxruntime's errors share no other base
-            raise InputError(f"the model failed: {_one_line(error)}") from None
+
+    def run_on_device(self, outputs: Sequence[str], feed: Mapping[str, NDArray[Any]]) -> list[OnDevice]:
+        """The named outputs, left where they were computed."""
+        with _failures():
+            binding = self._bind(feed)
+            for name in outputs:
+                binding.bind_output(name, "cpu" if self.device.gpu is None else "cuda", self.device.gpu or 0)
+            self._session.run_with_iobinding(binding)
+            return [OnDevice(value, binding) for value in binding.get_outputs()]
+
+    def run_into(self, output: str, result: NDArray[Any], feed: Mapping[str, NDArray[Any] | OnDevice]) -> None:
+        """Have `output` copied straight into `result`, which must have its shape and type."""
+        with _failures():
+            binding = self._bind(feed)
+            binding.bind_output(output, "cpu", 0, result.dtype.type, result.shape, result.ctypes.data)
+            self._session.run_with_iobinding(binding)
+
+    def _bind(self, feed: Mapping[str, NDArray[Any] | OnDevice]) -> Any:
+        binding = self._session.io_binding()
+        for name, value in feed.items():
+            if isinstance(value, OnDevice):
+                binding.bind_ortvalue_input(name, value.value)
+            else:
+                binding.bind_cpu_input(name, value)
+        return binding
 
 
-def _create(model: bytes, device: Device, threads: int) -> Any:
+@contextlib.contextmanager
+def _failures() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # onnxruntime's errors share no other base
+        kind = OutOfMemoryError if _OUT_OF_MEMORY.search(str(error)) else InputError
+        raise kind(f"the model failed: {_one_line(error)}") from None
+
+
+def _create(model: bytes, device: Device, threads: int, tf32: bool) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     # With an explicit count onnxruntime pins no threads, so the process's CPU affinity holds.
@@ -59,7 +108,7 @@ def _create(model: bytes, device: Device, threads: int) -> Any:
             raise NoGpuError("this onnxruntime was built without CUDA")
         with contextlib.redirect_stdout(sys.stderr):
             onnxruntime.preload_dlls()
-        cuda = {"device_id": device.gpu, "use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}
+        cuda = {"device_id": device.gpu, "use_tf32": int(tf32), "cudnn_conv_algo_search": "HEURISTIC"}
         providers.insert(0, (_CUDA, cuda))
     try:
         session = onnxruntime.InferenceSession(model, options, providers, enable_fallback=0)

@@ -2,12 +2,14 @@
 
 import hashlib
 import io
+import json
+import os
 import re
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Literal, cast
 
@@ -16,6 +18,7 @@ from bridge.kaldi.objects import ObjectReader, start_object
 from bridge.kaldi.streams import is_file_name, open_input
 from bridge.model.description import Description
 from bridge.model.outline import DESCRIPTION_KEY, SEAL_KEY, read_outline, seal
+from bridge.model.settings import Settings
 
 _KALDI_START = re.compile(rb"(?:\xef\xbb\xbf)?(?:\0B)?\s*<(/?\w+)>")
 
@@ -28,7 +31,7 @@ class ModelFile:
         is_path = isinstance(rxfilename, Path) or is_file_name(rxfilename)
         self.path = Path(rxfilename) if is_path and Path(rxfilename).is_file() else None
         self.description: Description | None = None
-        self.is_sealed = False
+        self.is_sealed = self.has_transition_model = False
         self.data_files: list[Path] = []
         with naming(self.name):
             self._file = stack.enter_context(self.path.open("rb") if self.path else _spool(rxfilename))
@@ -52,15 +55,20 @@ class ModelFile:
         with self.reading() as stream:
             yield start_object(stream)
 
-    def fileno(self) -> int:
-        """A descriptor that another program can read the content from."""
-        return self._file.fileno()
+    def share(self) -> str:
+        """A file name from which a child process can read the content, even if it came from a pipe."""
+        if self.path:
+            return self.name
+        self._file.seek(0)
+        os.set_inheritable(self._file.fileno(), True)
+        return f"/dev/fd/{self._file.fileno()}"
 
     def _format(self) -> Literal["nnet1", "nnet3", "onnx"]:
         self._file.seek(0)
         found = _KALDI_START.match(self._file.read(256))
         if not found:
             return "onnx"
+        self.has_transition_model = found[1] == b"TransitionModel"
         return "nnet3" if found[1] in (b"Nnet3", b"TransitionModel") else "nnet1"
 
     def _read_outline(self) -> None:
@@ -92,6 +100,7 @@ class ModelSource:
 
     network: ModelFile
     transform: ModelFile | None
+    settings: Settings = field(default_factory=Settings)
 
     @property
     def name(self) -> str:
@@ -102,7 +111,23 @@ class ModelSource:
     def network_digest(self) -> str:
         """An imported file goes by the name of its source, for as long as nothing else has edited it."""
         imported = self.network.description
-        return imported.network_digest if imported and self.network.is_sealed else self.network.digest
+        digest = imported.network_digest if imported and self.network.is_sealed else self.network.digest
+        if self.settings == Settings():
+            return digest
+        chosen = {name: value for name, value in vars(self.settings).items() if value}
+        return hashlib.sha256(json.dumps([digest, chosen], sort_keys=True).encode()).hexdigest()
+
+    @property
+    def origin(self) -> str:
+        """nnet1, nnet3 or onnx: what the network is, or was imported from."""
+        return self.network.description.origin if self.network.description else self.network.format
+
+    def for_request(self, subsampling: int, *, looped: bool = False) -> "ModelSource":
+        """An nnet3 network is compiled for the usual factors; for others, rows of one of those are dropped."""
+        if self.network.format != "nnet3":
+            return self
+        factor = next((choice for choice in (4, 3, 2) if subsampling and subsampling % choice == 0), 0)
+        return replace(self, settings=replace(self.settings, subsampling=factor, looped=looped))
 
     @property
     def transform_digest(self) -> str:

@@ -50,9 +50,9 @@ Address = UnixAddress | TcpAddress
 
 def parse_address(text: str) -> Address:
     """A relative socket path is made absolute, if that fits, so that it can be exported."""
-    if found := re.fullmatch(r"unix:(?://)?(.+)", text):
+    if found := re.fullmatch(r"unix:(?://)?([^,]+)", text):
         for path in (Path(found[1]).absolute(), Path(found[1])):
-            if len(os.fsencode(path)) <= _MAX_SOCKET_PATH_BYTES:
+            if "," not in str(path) and len(os.fsencode(path)) <= _MAX_SOCKET_PATH_BYTES:
                 return UnixAddress(path)
         raise InputError(f"{text}: expected a socket path of at most {_MAX_SOCKET_PATH_BYTES} bytes")
     found = re.fullmatch(r"(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9._-]+)):([0-9]{1,5})", text)

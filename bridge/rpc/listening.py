@@ -2,9 +2,9 @@
 
 import errno
 import fcntl
-import ipaddress
 import os
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -37,26 +37,25 @@ def claim(address: Address) -> Iterator[None]:
         os.close(descriptor)
 
 
-def bind(server: grpc.Server, address: Address) -> Address:
+def bind(server: grpc.Server, address: Address, tls: grpc.ServerCredentials | None) -> Address:
     """Listen on `address`, and return it with the port that 0 stood for."""
     # A socket file takes its mode from the umask, so it is never open to others even briefly.
     umask = os.umask(0o177)
     try:
-        port = server.add_insecure_port(address.target)
+        port = server.add_secure_port(address.target, tls) if tls else server.add_insecure_port(address.target)
     except RuntimeError:
-        raise InputError(f"cannot listen on {address}: it is in use, or not allowed") from None
+        causes = "it is in use or not allowed" + ", or the key does not fit the certificate" * bool(tls)
+        raise InputError(f"cannot listen on {address}: {causes}") from None
     finally:
         os.umask(umask)
     return TcpAddress(address.host, port) if isinstance(address, TcpAddress) else address
 
 
-def is_local(address: Address) -> bool:
-    """Whether only this machine can reach `address`."""
-    if isinstance(address, UnixAddress):
-        return True
-    with naming(str(address)):
-        found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
-    return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)
+def wait_until_closed(address: Address) -> None:
+    """gRPC removes its socket file a moment after it is told to stop, and must not remove a successor's."""
+    deadline = time.monotonic() + 2
+    while isinstance(address, UnixAddress) and address.path.exists() and time.monotonic() < deadline:
+        time.sleep(0.01)
 
 
 def _lock(path: Path) -> int:

@@ -1,49 +1,102 @@
 """Start and stop a server."""
 
+import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+import resource
+import threading
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from dataclasses import dataclass
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from bridge.engine.local import Engine, LocalModel
+from bridge.engine.engine import Engine
+from bridge.engine.local import LocalModel
+from bridge.engine.request import Options
 from bridge.model.source import ModelSource
 from bridge.rpc.address import Address
 from bridge.rpc.generated.kaldi_bridge_pb2_grpc import add_BridgeServicer_to_server
-from bridge.rpc.listening import bind, claim
+from bridge.rpc.listening import bind, claim, wait_until_closed
+from bridge.rpc.security import Access, TokenCheck
 from bridge.rpc.service import Service
-from bridge.rpc.transport import SERVER_OPTIONS, SERVICE_NAME
+from bridge.rpc.transport import MAX_STREAMS, SERVER_OPTIONS, SERVICE_NAME
 
 log = logging.getLogger(__name__)
 
-# Each open call holds a thread, started on demand. Calls beyond this are refused, not queued unseen.
-MAX_CALLS = 1024
+# Threads beyond one a stream, for status calls and refusals. All are started on demand.
+_SPARE_THREADS = 64
+_DESCRIPTORS_A_STREAM = 8
 
 
-@contextmanager
-def serving(engine: Engine, sources: Sequence[ModelSource], address: Address) -> Iterator[Address]:
-    """Load the models, then serve them until the block ends. Gives the address to connect to."""
-    with claim(address):
-        models = [LocalModel(engine, source) for source in sources]
+@dataclass
+class Running:
+    """A server that is up."""
+
+    address: Address
+    service: Service
+    _server: grpc.Server
+    _health: health.HealthServicer
+    _claim: contextlib.ExitStack
+
+    def stop(self, grace: float) -> threading.Event:
+        """Take no more calls, and cut off those still open after `grace` seconds. The event marks the end.
+
+        The address is given up at once, so that a successor can start while this one drains.
+        """
+        self._health.enter_graceful_shutdown()
+        stopped = self._server.stop(grace)
+        wait_until_closed(self.address)
+        self._claim.close()
+        return stopped
+
+
+@contextlib.contextmanager
+def serving(
+    engine: Engine,
+    sources: Mapping[ModelSource, Options],
+    address: Address,
+    access: Access | None = None,
+    log_level: int = logging.DEBUG,
+) -> Iterator[Running]:
+    """Load each model for its usual options, then serve until the block ends."""
+    access = access or Access()
+    _allow_descriptors()
+    with contextlib.ExitStack() as claimed:
+        claimed.enter_context(claim(address))
+        models = [LocalModel(engine, source, usual) for source, usual in sources.items()]
+        service = Service(engine, models, log_level)
         server = grpc.server(
-            ThreadPoolExecutor(MAX_CALLS, "call"), options=SERVER_OPTIONS, maximum_concurrent_rpcs=MAX_CALLS
+            ThreadPoolExecutor(MAX_STREAMS + _SPARE_THREADS, "call"),
+            interceptors=[TokenCheck(access.token, service.count_error)] if access.token else [],
+            options=SERVER_OPTIONS,
         )
-        add_BridgeServicer_to_server(Service(engine, models), server)
+        add_BridgeServicer_to_server(service, server)
+        reflection.enable_server_reflection([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
         health_service = health.HealthServicer()
         health_service.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
-        reflection.enable_server_reflection(
-            [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server
-        )
-        address = bind(server, address)
+        running = Running(bind(server, address, access.tls), service, server, health_service, claimed)
         server.start()
         try:
             for model in models:
-                log.info("Serving %s on %s at %s", model.name, engine.device, address)
-            yield address
+                log.info(
+                    "Serving %s on %s, in %s, at %s",
+                    model.name,
+                    engine.device,
+                    engine.precision,
+                    running.address,
+                )
+            yield running
         finally:
             health_service.enter_graceful_shutdown()
-            server.stop(grace=None).wait()
+            server.stop(None).wait()
+
+
+def _allow_descriptors() -> None:
+    """The usual soft limit, 1024, is too few for MAX_STREAMS."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = MAX_STREAMS * _DESCRIPTORS_A_STREAM
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))

@@ -1,108 +1,188 @@
 """The calls of the service, on models in this process."""
 
+import logging
 import threading
+import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 import grpc
 
 from bridge import __version__
-from bridge.engine.local import Engine, LocalModel
-from bridge.engine.request import Results, Utterance
+from bridge.engine.engine import Engine
+from bridge.engine.local import LocalModel
+from bridge.engine.profile import Profile
+from bridge.engine.request import Outputs, Utterance
 from bridge.errors import BridgeError, InputError, UnknownModelError
-from bridge.rpc import codec
+from bridge.kaldi.text import to_text
+from bridge.rpc import codec, shared_memory
+from bridge.rpc.admission import FeatureMemory
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
 from bridge.rpc.generated.kaldi_bridge_pb2_grpc import BridgeServicer
-from bridge.rpc.transport import MAX_MESSAGE_BYTES, MAX_UTTERANCE_BYTES, printable, status_code
+from bridge.rpc.transport import MAX_MESSAGE_BYTES, MAX_STREAMS, printable, status_code
+
+log = logging.getLogger(__name__)
 
 
 class Service(BridgeServicer):
     """Takes arrays and model ids, never file names."""
 
-    def __init__(self, engine: Engine, models: Sequence[LocalModel]) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, models: Sequence[LocalModel], log_level: int) -> None:
+        """Each stream's end is logged at `log_level`."""
+        self._engine, self._log_level = engine, log_level
         self._models = {model.model_id: model for model in models}
+        self._memory = FeatureMemory()
         self._lock = threading.Lock()
-        self._open_calls = self._utterances = self._frames = 0
+        self._open_streams = self._utterances = self._frames = 0
+        self._errors: Counter[str] = Counter()
+        self._started = time.monotonic()
+
+    def count_error(self, code: grpc.StatusCode) -> None:
+        """Note a call that failed or was refused."""
+        with self._lock:
+            self._errors[code.name] += 1
+
+    def status(self) -> pb.StatusResponse:
+        """The models, the device and the load."""
+        engine = self._engine
+        with self._lock:
+            return pb.StatusResponse(
+                version=__version__,
+                device=str(engine.device),
+                threads=engine.threads,
+                models=[_describe(model, engine.precision) for model in self._models.values()],
+                uptime_seconds=time.monotonic() - self._started,
+                open_streams=self._open_streams,
+                waiting_frames=engine.scheduler.waiting_frames,
+                utterances=self._utterances,
+                frames=self._frames,
+                errors=self._errors,
+                profile=codec.encode_profile(engine.scheduler.totals),
+            )
 
     def Status(self, request: pb.StatusRequest, context: grpc.ServicerContext) -> pb.StatusResponse:
-        load = self._engine.scheduler.load
-        return pb.StatusResponse(
-            version=__version__,
-            device=str(self._engine.device),
-            threads=self._engine.threads,
-            models=[_describe(model) for model in self._models.values()],
-            open_calls=self._open_calls,
-            waiting_frames=load.waiting_frames,
-            utterances=self._utterances,
-            frames=self._frames,
-            batches=load.batches,
-            pieces=load.pieces,
-        )
+        return self.status()
 
     def Forward(self, request: pb.ForwardRequest, context: grpc.ServicerContext) -> pb.ForwardResponse:
-        with self._call(context):
-            utterance = Utterance("input", codec.decode_matrix(request.features))
-            output_dim = self._find(request.setup.model_id).description.output_dim
-            if len(utterance.features) * output_dim * 4 > MAX_MESSAGE_BYTES:
-                raise InputError(f"the reply would be over {MAX_MESSAGE_BYTES} bytes: use ForwardStream")
-            ((_, output),) = self._forward(request.setup, [utterance])
-            return pb.ForwardResponse(output=codec.encode_matrix(output))
+        with self._call(context), self._memory.reserve(request.ByteSize(), context.is_active):
+            features, ivectors = codec.decode_matrix(request.features), codec.decode_ivectors(request)
+            utterance = Utterance("input", features, ivectors, request.sample_rate)
+            response = pb.ForwardResponse()
+            with closing(self._stream(request.setup, [utterance], Profile())) as outputs:
+                for output in outputs:
+                    if 4 * output.shape[0] * output.shape[1] > MAX_MESSAGE_BYTES:
+                        raise InputError(f"the reply would be over {MAX_MESSAGE_BYTES} bytes: use ForwardStream")
+                    response.output.CopyFrom(codec.encode_matrix(output.whole()))
+            return response
 
     def ForwardStream(
         self, requests: Iterator[pb.StreamRequest], context: grpc.ServicerContext
     ) -> Iterator[pb.StreamResponse]:
-        with self._call(context):
-            first = next(requests, None)
-            if first is None or not first.HasField("setup"):
-                raise InputError("expected a setup as the first message")
-            matrices = codec.decode_blocks(map(_block, requests), MAX_UTTERANCE_BYTES)
-            with closing(self._forward(first.setup, (Utterance(*pair) for pair in matrices))) as results:
-                for key, output in results:
-                    for block in codec.encode_blocks(key, output):
-                        yield pb.StreamResponse(block=block)
+        with self._call(context), ExitStack() as stack:
+            setup = _next(requests, "setup").setup
+            sender = None
+            if setup.wants_shared_memory:
+                with suppress(OSError):  # out of descriptors, say: plain messages still work
+                    sender = (
+                        stack.enter_context(shared_memory.Sender(context.is_active))
+                        if shared_memory.IS_AVAILABLE
+                        else None
+                    )
+                yield pb.StreamResponse(shared_memory=sender.offer if sender else pb.SharedMemory())
+                sender = sender if _next(requests, "uses_shared_memory").uses_shared_memory else None
+            profile, count = Profile(), 0
+            for output in stack.enter_context(closing(self._stream(setup, self._receive(requests, context), profile))):
+                start, count = time.thread_time(), count + 1
+                yield from codec.encode_output(output, sender)
+                profile.transfer_seconds += time.thread_time() - start
+            if setup.wants_profile:
+                yield pb.StreamResponse(profile=codec.encode_profile(profile))
+            route = "shared memory" if sender else "gRPC"
+            log.log(
+                self._log_level,
+                "Done %d utterances for %s over %s: %s",
+                count,
+                context.peer(),
+                route,
+                profile,
+            )
 
-    def _forward(self, setup: pb.Setup, utterances: Iterable[Utterance]) -> Results:
-        with closing(self._find(setup.model_id).forward(utterances, codec.decode_options(setup))) as results:
-            for key, output in results:
+    def _receive(self, requests: Iterator[pb.StreamRequest], context: grpc.ServicerContext) -> Iterator[Utterance]:
+        blocks = (_checked(request, "block").block for request in requests)
+        for first in blocks:
+            rows, columns = first.total_rows, first.rows.cols
+            codec.check_size(to_text(first.key), (rows, columns), None)
+            with self._memory.reserve(4 * rows * columns + first.ivectors.ByteSize(), context.is_active):
+                yield codec.decode_utterance(first, blocks)
+
+    def _stream(self, setup: pb.Setup, utterances: Iterable[Utterance], profile: Profile) -> Outputs:
+        with closing(self._find(setup).stream(utterances, codec.decode_options(setup), profile)) as outputs:
+            for output in outputs:
+                yield output
                 with self._lock:
                     self._utterances += 1
-                    self._frames += len(output)
-                yield key, output
+                    self._frames += output.shape[0]
 
-    def _find(self, model_id: str) -> LocalModel:
-        if not model_id and len(self._models) == 1:
+    def _find(self, setup: pb.Setup) -> LocalModel:
+        if setup.precision not in ("", self._engine.precision):
+            raise UnknownModelError(f"this server runs at {self._engine.precision}, not {setup.precision[:20]}")
+        if not setup.model_id and len(self._models) == 1:
             return next(iter(self._models.values()))
-        if model_id not in self._models:
-            raise UnknownModelError(f"no model has the id {model_id[:200]!r}: Status lists the ids")
-        return self._models[model_id]
+        if setup.model_id not in self._models:
+            raise UnknownModelError(f"no model has the id {setup.model_id[:200]!r}: Status lists the ids")
+        return self._models[setup.model_id]
 
     @contextmanager
     def _call(self, context: grpc.ServicerContext) -> Iterator[None]:
+        """Whatever goes wrong ends this call alone, with a code and a line in the log."""
+        peer = context.peer()
         with self._lock:
-            self._open_calls += 1
+            self._open_streams += 1
+            is_refused = self._open_streams > MAX_STREAMS
         try:
-            yield
+            if not is_refused:
+                yield
+                return
+            code, message = (
+                grpc.StatusCode.RESOURCE_EXHAUSTED,
+                f"it has its limit of {MAX_STREAMS} streams open",
+            )
         except BridgeError as error:
-            context.abort(status_code(error), printable(str(error))[:2000])
+            code, message = status_code(error), printable(str(error))[:2000]
         except (CancelledError, grpc.RpcError):
-            context.abort(grpc.StatusCode.UNAVAILABLE, "the call was cut off")
+            code, message = grpc.StatusCode.UNAVAILABLE, "the call was cut off"
+        except Exception as error:
+            log.exception("A bug in kaldi-bridge ended a call")
+            code, message = grpc.StatusCode.ABORTED, printable(repr(error))[:2000]
         finally:
             with self._lock:
-                self._open_calls -= 1
+                self._open_streams -= 1
+        self.count_error(code if context.is_active() else grpc.StatusCode.CANCELLED)
+        # A key is a client's text: repr keeps it from forging lines of the log.
+        log.warning("A call from %s failed with %s: %r", peer, code.name, message)
+        context.abort(code, message)
 
 
-def _block(request: pb.StreamRequest) -> pb.Block:
-    if not request.HasField("block"):
-        raise InputError("expected a block in every message after the first")
-    return request.block
+def _next(requests: Iterator[pb.StreamRequest], field: str) -> pb.StreamRequest:
+    return _checked(next(requests, pb.StreamRequest()), field)
 
 
-def _describe(model: LocalModel) -> pb.Model:
+def _checked(request: pb.StreamRequest, field: str) -> pb.StreamRequest:
+    if (found := request.WhichOneof("content")) != field:
+        raise InputError(f"expected a {field} as the next message, found {found or 'nothing'}")
+    return request
+
+
+def _describe(model: LocalModel, precision: str) -> pb.Model:
+    description = model.description
     return pb.Model(
         id=model.model_id,
         name=printable(model.name),
-        input_dim=model.description.input_dim,
-        output_dim=model.description.output_dim,
+        precision=precision,
+        input_dim=description.input_dim,
+        output_dim=description.output_dim,
+        ivector_dim=description.chunking.ivector_dim if description.chunking else 0,
+        sample_rate=description.sample_rate,
     )

@@ -60,6 +60,24 @@ def _dropout(body: Body) -> Layer:
     return Layer(lambda g, x: x)
 
 
+def _length_norm(body: Body) -> Layer:
+    body.same_dim()
+    return Layer(lambda g, x: g.op("Div", x, g.op("Sqrt", g.sum(g.op("Mul", x, x), keep=True))))
+
+
+def _rbm(body: Body) -> Layer:
+    _, hidden = body.reader.token(), body.reader.token()
+    body.require(hidden in ("bern", "gauss"), "bern or gauss hidden units")
+    weights = body.array(body.output_dim, body.input_dim)
+    _, bias = body.array(body.input_dim), body.array(body.output_dim)
+
+    def emit(g: Graph, x: str) -> str:
+        y = g.affine(x, weights, bias)
+        return g.op("Sigmoid", y) if hidden == "bern" else y
+
+    return Layer(emit)
+
+
 def _copy(body: Body) -> Layer:
     columns = body.reader.integers()
     body.require(
@@ -94,8 +112,10 @@ COMPONENTS: dict[str, Callable[[Body], Layer]] = {
     "Copy": _copy,
     "Dropout": _dropout,
     "HiddenSoftmax": _activation("Softmax"),
+    "LengthNormComponent": _length_norm,
     "LinearTransform": _linear,
     "ParametricRelu": _parametric_relu,
+    "Rbm": _rbm,
     "Rescale": _by_vector("Mul"),
     "Sigmoid": _activation("Sigmoid"),
     "Softmax": _activation("Softmax", is_softmax=True),

@@ -1,6 +1,6 @@
 """What each nnet1 component is read from, and what it becomes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,19 +34,17 @@ class Body:
     reader: ObjectReader
     input_dim: int
     output_dim: int
-    ended: bool = False
 
-    def settings(self, *known: str) -> dict[str, float]:
-        """Any `<Name> number` pairs that come next. Old models lack some of them."""
-        found = {}
-        while not self.ended and self.reader.peek() == b"<":
+    def settings(self, *known: str, integers: Sequence[str] = (), until: str = "") -> dict[str, float]:
+        """Any `<Name> number` pairs that come next, then the token `until`. Old models lack some pairs."""
+        found: dict[str, float] = {}
+        while until or self.reader.peek() == b"<":
             token = self.reader.token()
-            if token == "<!EndOfComponent>":
-                self.ended = True
-            elif token[1:-1] in known:
-                found[token[1:-1]] = self.reader.real()
-            else:
+            if token == (until or "<!EndOfComponent>"):
+                break
+            if (name := token[1:-1]) not in (*known, *integers):
                 raise InputError(f"expected one of <{'>, <'.join(known)}>, found {token[:40]!r}")
+            found[name] = self.reader.integer() if name in integers else self.reader.real()
         return found
 
     def array(self, *shape: int) -> Array:

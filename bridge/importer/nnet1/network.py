@@ -5,27 +5,14 @@ from dataclasses import dataclass
 
 from bridge.errors import InputError, UnsupportedModelError, naming
 from bridge.importer.graph import Graph
-from bridge.importer.nnet1 import feedforward
+from bridge.importer.nnet1 import feedforward, patches, recurrent
 from bridge.importer.nnet1.layer import Body, Layer
 from bridge.kaldi.objects import ObjectReader
 
-COMPONENTS = feedforward.COMPONENTS
 # Kaldi has these too. Any other marker means a damaged file.
 UNSUPPORTED = (
-    "AveragePoolingComponent",
-    "BlstmProjected",
-    "BlstmProjectedStreams",
-    "ConvolutionalComponent",
-    "FramePoolingComponent",
     "KlHmm",
-    "LengthNormComponent",
-    "LstmProjected",
-    "LstmProjectedStreams",
-    "MaxPoolingComponent",
     "MultiBasisComponent",
-    "ParallelComponent",
-    "Rbm",
-    "RecurrentComponent",
     "SentenceAveragingComponent",
     "SimpleSentenceAveragingComponent",
 )
@@ -79,6 +66,33 @@ def in_series(layers: Sequence[Layer]) -> Layer:
         keeps &= layer.keeps_padding
     looks_ahead = any(layer.looks_ahead for layer in layers)
     return Layer(emit, context if len(contexts) == len(layers) else None, ignores, keeps, looks_ahead)
+
+
+def _parallel(body: Body) -> Layer:
+    body.reader.expect("<NestedNnetCount>")
+    networks = []
+    for _ in range(body.reader.integer()):
+        body.reader.expect("<NestedNnet>")
+        body.reader.integer()
+        networks.append(read_network(body.reader))
+    body.reader.expect("</ParallelComponent>")
+    inputs, outputs = [n.input_dim for n in networks], [n.output_dim for n in networks]
+    body.require(
+        (sum(inputs), sum(outputs)) == (body.input_dim, body.output_dim) and min(inputs) > 0,
+        "nested networks whose sizes add up to its own",
+    )
+    sides = [in_series(network.layers) for network in networks]
+    contexts = [side.context for side in sides if side.context]
+    return Layer(
+        lambda g, x: g.concat([side.emit(g, part) for side, part in zip(sides, g.split(x, inputs), strict=True)]),
+        (max(c[0] for c in contexts), max(c[1] for c in contexts)) if len(contexts) == len(sides) else None,
+        ignores_padding=all(side.ignores_padding for side in sides),
+        keeps_padding=all(side.keeps_padding for side in sides),
+        looks_ahead=any(side.looks_ahead for side in sides),
+    )
+
+
+COMPONENTS = feedforward.COMPONENTS | patches.COMPONENTS | recurrent.COMPONENTS | {"ParallelComponent": _parallel}
 
 
 def _component_name(marker: str) -> str:

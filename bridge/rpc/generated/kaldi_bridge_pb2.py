@@ -24,33 +24,41 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x12kaldi_bridge.proto\x12\x0fkaldi_bridge.v1\"2\n\x06Matrix\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x0c\n\x04\x63ols\x18\x02 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"T\n\x05Setup\x12\x10\n\x08model_id\x18\x01 \x01(\t\x12\x12\n\nno_softmax\x18\x02 \x01(\x08\x12\x11\n\tapply_log\x18\x03 \x01(\x08\x12\x12\n\nlog_priors\x18\x04 \x03(\x02\"b\n\x0e\x46orwardRequest\x12%\n\x05setup\x18\x01 \x01(\x0b\x32\x16.kaldi_bridge.v1.Setup\x12)\n\x08\x66\x65\x61tures\x18\x02 \x01(\x0b\x32\x17.kaldi_bridge.v1.Matrix\":\n\x0f\x46orwardResponse\x12\'\n\x06output\x18\x01 \x01(\x0b\x32\x17.kaldi_bridge.v1.Matrix\"O\n\x05\x42lock\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x12\n\ntotal_rows\x18\x02 \x01(\r\x12%\n\x04rows\x18\x03 \x01(\x0b\x32\x17.kaldi_bridge.v1.Matrix\"l\n\rStreamRequest\x12\'\n\x05setup\x18\x01 \x01(\x0b\x32\x16.kaldi_bridge.v1.SetupH\x00\x12\'\n\x05\x62lock\x18\x02 \x01(\x0b\x32\x16.kaldi_bridge.v1.BlockH\x00\x42\t\n\x07\x63ontent\"7\n\x0eStreamResponse\x12%\n\x05\x62lock\x18\x01 \x01(\x0b\x32\x16.kaldi_bridge.v1.Block\"\x0f\n\rStatusRequest\"H\n\x05Model\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\tinput_dim\x18\x03 \x01(\r\x12\x12\n\noutput_dim\x18\x04 \x01(\r\"\xdb\x01\n\x0eStatusResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x0f\n\x07threads\x18\x03 \x01(\r\x12&\n\x06models\x18\x04 \x03(\x0b\x32\x16.kaldi_bridge.v1.Model\x12\x12\n\nopen_calls\x18\x05 \x01(\r\x12\x16\n\x0ewaiting_frames\x18\x06 \x01(\x04\x12\x12\n\nutterances\x18\x07 \x01(\x04\x12\x0e\n\x06\x66rames\x18\x08 \x01(\x04\x12\x0f\n\x07\x62\x61tches\x18\t \x01(\x04\x12\x0e\n\x06pieces\x18\n \x01(\x04\x32\xf7\x01\n\x06\x42ridge\x12I\n\x06Status\x12\x1e.kaldi_bridge.v1.StatusRequest\x1a\x1f.kaldi_bridge.v1.StatusResponse\x12L\n\x07\x46orward\x12\x1f.kaldi_bridge.v1.ForwardRequest\x1a .kaldi_bridge.v1.ForwardResponse\x12T\n\rForwardStream\x12\x1e.kaldi_bridge.v1.StreamRequest\x1a\x1f.kaldi_bridge.v1.StreamResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x12kaldi_bridge.proto\x12\x0fkaldi_bridge.v1\"2\n\x06Matrix\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x0c\n\x04\x63ols\x18\x02 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"\xdc\x06\n\x05Setup\x12\x10\n\x08model_id\x18\x01 \x01(\t\x12\x11\n\tprecision\x18\x12 \x01(\t\x12\x15\n\rwants_profile\x18\x13 \x01(\x08\x12\x1b\n\x13wants_shared_memory\x18\x14 \x01(\x08\x12%\n\x18\x66rame_subsampling_factor\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x1d\n\x10\x66rames_per_chunk\x18\x06 \x01(\x05H\x01\x88\x01\x01\x12\x1f\n\x12\x65xtra_left_context\x18\x07 \x01(\x05H\x02\x88\x01\x01\x12 \n\x13\x65xtra_right_context\x18\x08 \x01(\x05H\x03\x88\x01\x01\x12\'\n\x1a\x65xtra_left_context_initial\x18\t \x01(\x05H\x04\x88\x01\x01\x12&\n\x19\x65xtra_right_context_final\x18\n \x01(\x05H\x05\x88\x01\x01\x12\"\n\x15online_ivector_period\x18\x0b \x01(\x05H\x06\x88\x01\x01\x12\x13\n\x06looped\x18\x0c \x01(\x08H\x07\x88\x01\x01\x12\x17\n\nno_softmax\x18\x02 \x01(\x08H\x08\x88\x01\x01\x12\x11\n\x04pool\x18\r \x01(\tH\t\x88\x01\x01\x12\x18\n\x0bpool_stride\x18\x0e \x01(\x05H\n\x88\x01\x01\x12\x16\n\tapply_log\x18\x03 \x01(\x08H\x0b\x88\x01\x01\x12\x12\n\nlog_priors\x18\x04 \x03(\x02\x12\x17\n\nuse_priors\x18\x0f \x01(\x08H\x0c\x88\x01\x01\x12\x1b\n\x0e\x61\x63oustic_scale\x18\x10 \x01(\x02H\r\x88\x01\x01\x12\x16\n\tapply_exp\x18\x11 \x01(\x08H\x0e\x88\x01\x01\x42\x1b\n\x19_frame_subsampling_factorB\x13\n\x11_frames_per_chunkB\x15\n\x13_extra_left_contextB\x16\n\x14_extra_right_contextB\x1d\n\x1b_extra_left_context_initialB\x1c\n\x1a_extra_right_context_finalB\x18\n\x16_online_ivector_periodB\t\n\x07_loopedB\r\n\x0b_no_softmaxB\x07\n\x05_poolB\x0e\n\x0c_pool_strideB\x0c\n\n_apply_logB\r\n\x0b_use_priorsB\x11\n\x0f_acoustic_scaleB\x0c\n\n_apply_exp\"\xa2\x01\n\x0e\x46orwardRequest\x12%\n\x05setup\x18\x01 \x01(\x0b\x32\x16.kaldi_bridge.v1.Setup\x12)\n\x08\x66\x65\x61tures\x18\x02 \x01(\x0b\x32\x17.kaldi_bridge.v1.Matrix\x12)\n\x08ivectors\x18\x03 \x01(\x0b\x32\x17.kaldi_bridge.v1.Matrix\x12\x13\n\x0bsample_rate\x18\x04 \x01(\r\":\n\x0f\x46orwardResponse\x12\'\n\x06output\x18\x01 \x01(\x0b\x32\x17.kaldi_bridge.v1.Matrix\"\xa2\x01\n\x05\x42lock\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x12\n\ntotal_rows\x18\x02 \x01(\r\x12%\n\x04rows\x18\x03 \x01(\x0b\x32\x17.kaldi_bridge.v1.Matrix\x12)\n\x08ivectors\x18\x04 \x01(\x0b\x32\x17.kaldi_bridge.v1.Matrix\x12\x13\n\x0bsample_rate\x18\x05 \x01(\r\x12\x11\n\tis_shared\x18\x06 \x01(\x08\"a\n\x0cSharedMemory\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\x11\n\tmemory_fd\x18\x02 \x01(\r\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0f\n\x07pipe_fd\x18\x04 \x01(\r\x12\x12\n\npipe_inode\x18\x05 \x01(\x04\"\xde\x01\n\x07Profile\x12\x17\n\x0freading_seconds\x18\x01 \x01(\x01\x12\x16\n\x0equeued_seconds\x18\x02 \x01(\x01\x12\x19\n\x11inference_seconds\x18\x03 \x01(\x01\x12\x18\n\x10transfer_seconds\x18\x04 \x01(\x01\x12\x17\n\x0fwriting_seconds\x18\x05 \x01(\x01\x12\x0e\n\x06pieces\x18\x06 \x01(\x01\x12\x0f\n\x07\x62\x61tches\x18\x07 \x01(\x01\x12\x0e\n\x06\x66rames\x18\x08 \x01(\x01\x12\x15\n\rpadded_frames\x18\t \x01(\x01\x12\x0c\n\x04\x66ill\x18\n \x01(\x01\"\x8a\x01\n\rStreamRequest\x12\'\n\x05setup\x18\x01 \x01(\x0b\x32\x16.kaldi_bridge.v1.SetupH\x00\x12\'\n\x05\x62lock\x18\x02 \x01(\x0b\x32\x16.kaldi_bridge.v1.BlockH\x00\x12\x1c\n\x12uses_shared_memory\x18\x03 \x01(\x08H\x00\x42\t\n\x07\x63ontent\"\xa9\x01\n\x0eStreamResponse\x12\'\n\x05\x62lock\x18\x01 \x01(\x0b\x32\x16.kaldi_bridge.v1.BlockH\x00\x12\x36\n\rshared_memory\x18\x02 \x01(\x0b\x32\x1d.kaldi_bridge.v1.SharedMemoryH\x00\x12+\n\x07profile\x18\x03 \x01(\x0b\x32\x18.kaldi_bridge.v1.ProfileH\x00\x42\t\n\x07\x63ontent\"\x0f\n\rStatusRequest\"\x85\x01\n\x05Model\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\tinput_dim\x18\x03 \x01(\r\x12\x12\n\noutput_dim\x18\x04 \x01(\r\x12\x13\n\x0bivector_dim\x18\x05 \x01(\r\x12\x13\n\x0bsample_rate\x18\x06 \x01(\r\x12\x11\n\tprecision\x18\x07 \x01(\t\"\xeb\x02\n\x0eStatusResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x0f\n\x07threads\x18\x03 \x01(\r\x12&\n\x06models\x18\x04 \x03(\x0b\x32\x16.kaldi_bridge.v1.Model\x12\x16\n\x0euptime_seconds\x18\x05 \x01(\x01\x12\x14\n\x0copen_streams\x18\x06 \x01(\r\x12\x16\n\x0ewaiting_frames\x18\x07 \x01(\x04\x12\x12\n\nutterances\x18\x08 \x01(\x04\x12\x0e\n\x06\x66rames\x18\t \x01(\x04\x12;\n\x06\x65rrors\x18\n \x03(\x0b\x32+.kaldi_bridge.v1.StatusResponse.ErrorsEntry\x12)\n\x07profile\x18\x0b \x01(\x0b\x32\x18.kaldi_bridge.v1.Profile\x1a-\n\x0b\x45rrorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x32\xf7\x01\n\x06\x42ridge\x12I\n\x06Status\x12\x1e.kaldi_bridge.v1.StatusRequest\x1a\x1f.kaldi_bridge.v1.StatusResponse\x12L\n\x07\x46orward\x12\x1f.kaldi_bridge.v1.ForwardRequest\x1a .kaldi_bridge.v1.ForwardResponse\x12T\n\rForwardStream\x12\x1e.kaldi_bridge.v1.StreamRequest\x1a\x1f.kaldi_bridge.v1.StreamResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kaldi_bridge_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_STATUSRESPONSE_ERRORSENTRY']._loaded_options = None
+  _globals['_STATUSRESPONSE_ERRORSENTRY']._serialized_options = b'8\001'
   _globals['_MATRIX']._serialized_start=39
   _globals['_MATRIX']._serialized_end=89
-  _globals['_SETUP']._serialized_start=91
-  _globals['_SETUP']._serialized_end=175
-  _globals['_FORWARDREQUEST']._serialized_start=177
-  _globals['_FORWARDREQUEST']._serialized_end=275
-  _globals['_FORWARDRESPONSE']._serialized_start=277
-  _globals['_FORWARDRESPONSE']._serialized_end=335
-  _globals['_BLOCK']._serialized_start=337
-  _globals['_BLOCK']._serialized_end=416
-  _globals['_STREAMREQUEST']._serialized_start=418
-  _globals['_STREAMREQUEST']._serialized_end=526
-  _globals['_STREAMRESPONSE']._serialized_start=528
-  _globals['_STREAMRESPONSE']._serialized_end=583
-  _globals['_STATUSREQUEST']._serialized_start=585
-  _globals['_STATUSREQUEST']._serialized_end=600
-  _globals['_MODEL']._serialized_start=602
-  _globals['_MODEL']._serialized_end=674
-  _globals['_STATUSRESPONSE']._serialized_start=677
-  _globals['_STATUSRESPONSE']._serialized_end=896
-  _globals['_BRIDGE']._serialized_start=899
-  _globals['_BRIDGE']._serialized_end=1146
+  _globals['_SETUP']._serialized_start=92
+  _globals['_SETUP']._serialized_end=952
+  _globals['_FORWARDREQUEST']._serialized_start=955
+  _globals['_FORWARDREQUEST']._serialized_end=1117
+  _globals['_FORWARDRESPONSE']._serialized_start=1119
+  _globals['_FORWARDRESPONSE']._serialized_end=1177
+  _globals['_BLOCK']._serialized_start=1180
+  _globals['_BLOCK']._serialized_end=1342
+  _globals['_SHAREDMEMORY']._serialized_start=1344
+  _globals['_SHAREDMEMORY']._serialized_end=1441
+  _globals['_PROFILE']._serialized_start=1444
+  _globals['_PROFILE']._serialized_end=1666
+  _globals['_STREAMREQUEST']._serialized_start=1669
+  _globals['_STREAMREQUEST']._serialized_end=1807
+  _globals['_STREAMRESPONSE']._serialized_start=1810
+  _globals['_STREAMRESPONSE']._serialized_end=1979
+  _globals['_STATUSREQUEST']._serialized_start=1981
+  _globals['_STATUSREQUEST']._serialized_end=1996
+  _globals['_MODEL']._serialized_start=1999
+  _globals['_MODEL']._serialized_end=2132
+  _globals['_STATUSRESPONSE']._serialized_start=2135
+  _globals['_STATUSRESPONSE']._serialized_end=2498
+  _globals['_STATUSRESPONSE_ERRORSENTRY']._serialized_start=2453
+  _globals['_STATUSRESPONSE_ERRORSENTRY']._serialized_end=2498
+  _globals['_BRIDGE']._serialized_start=2501
+  _globals['_BRIDGE']._serialized_end=2748
 # @@protoc_insertion_point(module_scope)

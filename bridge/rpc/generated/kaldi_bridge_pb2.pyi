@@ -8,7 +8,12 @@ The server also offers grpc.health.v1.Health and server reflection.
 Failures use these status codes, with a message for people:
   INVALID_ARGUMENT  the options or an utterance do not fit the model, or break a limit
   NOT_FOUND         the server does not hold the model
-  UNAVAILABLE       the server is starting or stopping
+  UNAUTHENTICATED   the token is missing or wrong
+  RESOURCE_EXHAUSTED  512 calls are open already, or a message is over 64 MiB
+  UNAVAILABLE       the server is stopping; send what is unanswered again, to it or another
+
+If the server has a token, every call but a health check needs the metadata
+"authorization: Bearer TOKEN".
 """
 
 from collections import abc as _abc
@@ -56,20 +61,66 @@ Global___Matrix: _TypeAlias = Matrix  # noqa: Y015
 
 @_typing.final
 class Setup(_message.Message):
-    """Which model to run, and the steps after it, in the order they are applied."""
+    """Which model to run and how, then the steps after it in the order they are applied. All may be left out.
+    Where Kaldi has an option of the same name, the meaning and the default are Kaldi's.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     MODEL_ID_FIELD_NUMBER: _builtins.int
+    PRECISION_FIELD_NUMBER: _builtins.int
+    WANTS_PROFILE_FIELD_NUMBER: _builtins.int
+    WANTS_SHARED_MEMORY_FIELD_NUMBER: _builtins.int
+    FRAME_SUBSAMPLING_FACTOR_FIELD_NUMBER: _builtins.int
+    FRAMES_PER_CHUNK_FIELD_NUMBER: _builtins.int
+    EXTRA_LEFT_CONTEXT_FIELD_NUMBER: _builtins.int
+    EXTRA_RIGHT_CONTEXT_FIELD_NUMBER: _builtins.int
+    EXTRA_LEFT_CONTEXT_INITIAL_FIELD_NUMBER: _builtins.int
+    EXTRA_RIGHT_CONTEXT_FINAL_FIELD_NUMBER: _builtins.int
+    ONLINE_IVECTOR_PERIOD_FIELD_NUMBER: _builtins.int
+    LOOPED_FIELD_NUMBER: _builtins.int
     NO_SOFTMAX_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
+    POOL_STRIDE_FIELD_NUMBER: _builtins.int
     APPLY_LOG_FIELD_NUMBER: _builtins.int
     LOG_PRIORS_FIELD_NUMBER: _builtins.int
+    USE_PRIORS_FIELD_NUMBER: _builtins.int
+    ACOUSTIC_SCALE_FIELD_NUMBER: _builtins.int
+    APPLY_EXP_FIELD_NUMBER: _builtins.int
     model_id: _builtins.str
     """A Model.id from Status. It may be left empty if the server holds one model."""
+    precision: _builtins.str
+    """If not empty, the call fails unless this is the Model's precision."""
+    wants_profile: _builtins.bool
+    """For ForwardStream: end with a Profile."""
+    wants_shared_memory: _builtins.bool
+    """For ForwardStream on one host; simple clients leave it out. The server first answers with a
+    SharedMemory, and the next request must be uses_shared_memory.
+    """
+    frame_subsampling_factor: _builtins.int
+    """Give every this-many-th frame. The default is the model's own: 3 for a chain experiment folder."""
+    frames_per_chunk: _builtins.int
+    """These five matter only for nnet3 models that are recurrent or take online i-vectors."""
+    extra_left_context: _builtins.int
+    extra_right_context: _builtins.int
+    extra_left_context_initial: _builtins.int
+    extra_right_context_final: _builtins.int
+    online_ivector_period: _builtins.int
+    """Frames for each row of `ivectors`; 0 if an utterance has one i-vector."""
+    looped: _builtins.bool
+    """Change online i-vectors within a pass, as Kaldi's looped decoder does, instead of repeating context."""
     no_softmax: _builtins.bool
     """Give what goes into a final softmax, not what comes out."""
+    pool: _builtins.str
+    """"max", "average", "sum", "sqrt-n", "first" or "last", over each pool_stride frames, or over all."""
+    pool_stride: _builtins.int
     apply_log: _builtins.bool
     """Take the log of the output. Not together with no_softmax."""
+    use_priors: _builtins.bool
+    """Subtract the logs of the priors stored with an nnet3 model, if it has any."""
+    acoustic_scale: _builtins.float
+    """Multiply by this; the default is 1."""
+    apply_exp: _builtins.bool
     @_builtins.property
     def log_priors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """If not empty, one value an output column, subtracted from every frame."""
@@ -78,15 +129,90 @@ class Setup(_message.Message):
         self,
         *,
         model_id: _builtins.str = ...,
-        no_softmax: _builtins.bool = ...,
-        apply_log: _builtins.bool = ...,
+        precision: _builtins.str = ...,
+        wants_profile: _builtins.bool = ...,
+        wants_shared_memory: _builtins.bool = ...,
+        frame_subsampling_factor: _builtins.int | None = ...,
+        frames_per_chunk: _builtins.int | None = ...,
+        extra_left_context: _builtins.int | None = ...,
+        extra_right_context: _builtins.int | None = ...,
+        extra_left_context_initial: _builtins.int | None = ...,
+        extra_right_context_final: _builtins.int | None = ...,
+        online_ivector_period: _builtins.int | None = ...,
+        looped: _builtins.bool | None = ...,
+        no_softmax: _builtins.bool | None = ...,
+        pool: _builtins.str | None = ...,
+        pool_stride: _builtins.int | None = ...,
+        apply_log: _builtins.bool | None = ...,
         log_priors: _abc.Iterable[_builtins.float] | None = ...,
+        use_priors: _builtins.bool | None = ...,
+        acoustic_scale: _builtins.float | None = ...,
+        apply_exp: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_acoustic_scale", b"_acoustic_scale", "_apply_exp", b"_apply_exp", "_apply_log", b"_apply_log", "_extra_left_context", b"_extra_left_context", "_extra_left_context_initial", b"_extra_left_context_initial", "_extra_right_context", b"_extra_right_context", "_extra_right_context_final", b"_extra_right_context_final", "_frame_subsampling_factor", b"_frame_subsampling_factor", "_frames_per_chunk", b"_frames_per_chunk", "_looped", b"_looped", "_no_softmax", b"_no_softmax", "_online_ivector_period", b"_online_ivector_period", "_pool", b"_pool", "_pool_stride", b"_pool_stride", "_use_priors", b"_use_priors", "acoustic_scale", b"acoustic_scale", "apply_exp", b"apply_exp", "apply_log", b"apply_log", "extra_left_context", b"extra_left_context", "extra_left_context_initial", b"extra_left_context_initial", "extra_right_context", b"extra_right_context", "extra_right_context_final", b"extra_right_context_final", "frame_subsampling_factor", b"frame_subsampling_factor", "frames_per_chunk", b"frames_per_chunk", "looped", b"looped", "no_softmax", b"no_softmax", "online_ivector_period", b"online_ivector_period", "pool", b"pool", "pool_stride", b"pool_stride", "use_priors", b"use_priors"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["apply_log", b"apply_log", "log_priors", b"log_priors", "model_id", b"model_id", "no_softmax", b"no_softmax"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_acoustic_scale", b"_acoustic_scale", "_apply_exp", b"_apply_exp", "_apply_log", b"_apply_log", "_extra_left_context", b"_extra_left_context", "_extra_left_context_initial", b"_extra_left_context_initial", "_extra_right_context", b"_extra_right_context", "_extra_right_context_final", b"_extra_right_context_final", "_frame_subsampling_factor", b"_frame_subsampling_factor", "_frames_per_chunk", b"_frames_per_chunk", "_looped", b"_looped", "_no_softmax", b"_no_softmax", "_online_ivector_period", b"_online_ivector_period", "_pool", b"_pool", "_pool_stride", b"_pool_stride", "_use_priors", b"_use_priors", "acoustic_scale", b"acoustic_scale", "apply_exp", b"apply_exp", "apply_log", b"apply_log", "extra_left_context", b"extra_left_context", "extra_left_context_initial", b"extra_left_context_initial", "extra_right_context", b"extra_right_context", "extra_right_context_final", b"extra_right_context_final", "frame_subsampling_factor", b"frame_subsampling_factor", "frames_per_chunk", b"frames_per_chunk", "log_priors", b"log_priors", "looped", b"looped", "model_id", b"model_id", "no_softmax", b"no_softmax", "online_ivector_period", b"online_ivector_period", "pool", b"pool", "pool_stride", b"pool_stride", "precision", b"precision", "use_priors", b"use_priors", "wants_profile", b"wants_profile", "wants_shared_memory", b"wants_shared_memory"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__acoustic_scale: _TypeAlias = _typing.Literal["acoustic_scale"]  # noqa: Y015
+    _WhichOneofArgType__acoustic_scale: _TypeAlias = _typing.Literal["_acoustic_scale", b"_acoustic_scale"]  # noqa: Y015
+    _WhichOneofReturnType__apply_exp: _TypeAlias = _typing.Literal["apply_exp"]  # noqa: Y015
+    _WhichOneofArgType__apply_exp: _TypeAlias = _typing.Literal["_apply_exp", b"_apply_exp"]  # noqa: Y015
+    _WhichOneofReturnType__apply_log: _TypeAlias = _typing.Literal["apply_log"]  # noqa: Y015
+    _WhichOneofArgType__apply_log: _TypeAlias = _typing.Literal["_apply_log", b"_apply_log"]  # noqa: Y015
+    _WhichOneofReturnType__extra_left_context: _TypeAlias = _typing.Literal["extra_left_context"]  # noqa: Y015
+    _WhichOneofArgType__extra_left_context: _TypeAlias = _typing.Literal["_extra_left_context", b"_extra_left_context"]  # noqa: Y015
+    _WhichOneofReturnType__extra_left_context_initial: _TypeAlias = _typing.Literal["extra_left_context_initial"]  # noqa: Y015
+    _WhichOneofArgType__extra_left_context_initial: _TypeAlias = _typing.Literal["_extra_left_context_initial", b"_extra_left_context_initial"]  # noqa: Y015
+    _WhichOneofReturnType__extra_right_context: _TypeAlias = _typing.Literal["extra_right_context"]  # noqa: Y015
+    _WhichOneofArgType__extra_right_context: _TypeAlias = _typing.Literal["_extra_right_context", b"_extra_right_context"]  # noqa: Y015
+    _WhichOneofReturnType__extra_right_context_final: _TypeAlias = _typing.Literal["extra_right_context_final"]  # noqa: Y015
+    _WhichOneofArgType__extra_right_context_final: _TypeAlias = _typing.Literal["_extra_right_context_final", b"_extra_right_context_final"]  # noqa: Y015
+    _WhichOneofReturnType__frame_subsampling_factor: _TypeAlias = _typing.Literal["frame_subsampling_factor"]  # noqa: Y015
+    _WhichOneofArgType__frame_subsampling_factor: _TypeAlias = _typing.Literal["_frame_subsampling_factor", b"_frame_subsampling_factor"]  # noqa: Y015
+    _WhichOneofReturnType__frames_per_chunk: _TypeAlias = _typing.Literal["frames_per_chunk"]  # noqa: Y015
+    _WhichOneofArgType__frames_per_chunk: _TypeAlias = _typing.Literal["_frames_per_chunk", b"_frames_per_chunk"]  # noqa: Y015
+    _WhichOneofReturnType__looped: _TypeAlias = _typing.Literal["looped"]  # noqa: Y015
+    _WhichOneofArgType__looped: _TypeAlias = _typing.Literal["_looped", b"_looped"]  # noqa: Y015
+    _WhichOneofReturnType__no_softmax: _TypeAlias = _typing.Literal["no_softmax"]  # noqa: Y015
+    _WhichOneofArgType__no_softmax: _TypeAlias = _typing.Literal["_no_softmax", b"_no_softmax"]  # noqa: Y015
+    _WhichOneofReturnType__online_ivector_period: _TypeAlias = _typing.Literal["online_ivector_period"]  # noqa: Y015
+    _WhichOneofArgType__online_ivector_period: _TypeAlias = _typing.Literal["_online_ivector_period", b"_online_ivector_period"]  # noqa: Y015
+    _WhichOneofReturnType__pool: _TypeAlias = _typing.Literal["pool"]  # noqa: Y015
+    _WhichOneofArgType__pool: _TypeAlias = _typing.Literal["_pool", b"_pool"]  # noqa: Y015
+    _WhichOneofReturnType__pool_stride: _TypeAlias = _typing.Literal["pool_stride"]  # noqa: Y015
+    _WhichOneofArgType__pool_stride: _TypeAlias = _typing.Literal["_pool_stride", b"_pool_stride"]  # noqa: Y015
+    _WhichOneofReturnType__use_priors: _TypeAlias = _typing.Literal["use_priors"]  # noqa: Y015
+    _WhichOneofArgType__use_priors: _TypeAlias = _typing.Literal["_use_priors", b"_use_priors"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__acoustic_scale) -> _WhichOneofReturnType__acoustic_scale | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__apply_exp) -> _WhichOneofReturnType__apply_exp | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__apply_log) -> _WhichOneofReturnType__apply_log | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__extra_left_context) -> _WhichOneofReturnType__extra_left_context | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__extra_left_context_initial) -> _WhichOneofReturnType__extra_left_context_initial | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__extra_right_context) -> _WhichOneofReturnType__extra_right_context | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__extra_right_context_final) -> _WhichOneofReturnType__extra_right_context_final | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__frame_subsampling_factor) -> _WhichOneofReturnType__frame_subsampling_factor | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__frames_per_chunk) -> _WhichOneofReturnType__frames_per_chunk | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__looped) -> _WhichOneofReturnType__looped | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__no_softmax) -> _WhichOneofReturnType__no_softmax | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__online_ivector_period) -> _WhichOneofReturnType__online_ivector_period | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__pool) -> _WhichOneofReturnType__pool | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__pool_stride) -> _WhichOneofReturnType__pool_stride | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__use_priors) -> _WhichOneofReturnType__use_priors | None: ...
 
 Global___Setup: _TypeAlias = Setup  # noqa: Y015
 
@@ -96,19 +222,31 @@ class ForwardRequest(_message.Message):
 
     SETUP_FIELD_NUMBER: _builtins.int
     FEATURES_FIELD_NUMBER: _builtins.int
+    IVECTORS_FIELD_NUMBER: _builtins.int
+    SAMPLE_RATE_FIELD_NUMBER: _builtins.int
+    sample_rate: _builtins.int
+    """For a waveform model, the samples' rate in Hz. It must be the model's."""
     @_builtins.property
     def setup(self) -> Global___Setup: ...
     @_builtins.property
-    def features(self) -> Global___Matrix: ...
+    def features(self) -> Global___Matrix:
+        """For a waveform model, one column of samples between -1 and 1."""
+
+    @_builtins.property
+    def ivectors(self) -> Global___Matrix:
+        """For a model with an ivector_dim: one row, or one for every online_ivector_period frames."""
+
     def __init__(
         self,
         *,
         setup: Global___Setup | None = ...,
         features: Global___Matrix | None = ...,
+        ivectors: Global___Matrix | None = ...,
+        sample_rate: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["features", b"features", "setup", b"setup"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["features", b"features", "ivectors", b"ivectors", "setup", b"setup"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["features", b"features", "setup", b"setup"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["features", b"features", "ivectors", b"ivectors", "sample_rate", b"sample_rate", "setup", b"setup"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -145,26 +283,126 @@ class Block(_message.Message):
     KEY_FIELD_NUMBER: _builtins.int
     TOTAL_ROWS_FIELD_NUMBER: _builtins.int
     ROWS_FIELD_NUMBER: _builtins.int
+    IVECTORS_FIELD_NUMBER: _builtins.int
+    SAMPLE_RATE_FIELD_NUMBER: _builtins.int
+    IS_SHARED_FIELD_NUMBER: _builtins.int
     key: _builtins.bytes
     """The utterance's name, used in messages and sent back unchanged. Read from its first block."""
     total_rows: _builtins.int
     """Read from the utterance's first block."""
+    sample_rate: _builtins.int
+    is_shared: _builtins.bool
+    """In a result: `rows` has no data, which is at the start of the next slot of shared memory."""
     @_builtins.property
     def rows(self) -> Global___Matrix: ...
+    @_builtins.property
+    def ivectors(self) -> Global___Matrix:
+        """As in ForwardRequest. Read from the first block of an utterance that is sent to the server."""
+
     def __init__(
         self,
         *,
         key: _builtins.bytes = ...,
         total_rows: _builtins.int = ...,
         rows: Global___Matrix | None = ...,
+        ivectors: Global___Matrix | None = ...,
+        sample_rate: _builtins.int = ...,
+        is_shared: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["rows", b"rows"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ivectors", b"ivectors", "rows", b"rows"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "rows", b"rows", "total_rows", b"total_rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_shared", b"is_shared", "ivectors", b"ivectors", "key", b"key", "rows", b"rows", "sample_rate", b"sample_rate", "total_rows", b"total_rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Block: _TypeAlias = Block  # noqa: Y015
+
+@_typing.final
+class SharedMemory(_message.Message):
+    """A ring of 4 equal slots, used in turn. Map /proc/PID/fd/MEMORY_FD if it links to "/memfd:NAME (deleted)",
+    and write one byte to /proc/PID/fd/PIPE_FD for each slot that you have finished with. Empty if the
+    server has none to offer.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PID_FIELD_NUMBER: _builtins.int
+    MEMORY_FD_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    PIPE_FD_FIELD_NUMBER: _builtins.int
+    PIPE_INODE_FIELD_NUMBER: _builtins.int
+    pid: _builtins.int
+    memory_fd: _builtins.int
+    name: _builtins.str
+    pipe_fd: _builtins.int
+    pipe_inode: _builtins.int
+    def __init__(
+        self,
+        *,
+        pid: _builtins.int = ...,
+        memory_fd: _builtins.int = ...,
+        name: _builtins.str = ...,
+        pipe_fd: _builtins.int = ...,
+        pipe_inode: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["memory_fd", b"memory_fd", "name", b"name", "pid", b"pid", "pipe_fd", b"pipe_fd", "pipe_inode", b"pipe_inode"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SharedMemory: _TypeAlias = SharedMemory  # noqa: Y015
+
+@_typing.final
+class Profile(_message.Message):
+    """Where time went. A piece is an utterance or a part of one; a stream has a share of each of its batches."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    READING_SECONDS_FIELD_NUMBER: _builtins.int
+    QUEUED_SECONDS_FIELD_NUMBER: _builtins.int
+    INFERENCE_SECONDS_FIELD_NUMBER: _builtins.int
+    TRANSFER_SECONDS_FIELD_NUMBER: _builtins.int
+    WRITING_SECONDS_FIELD_NUMBER: _builtins.int
+    PIECES_FIELD_NUMBER: _builtins.int
+    BATCHES_FIELD_NUMBER: _builtins.int
+    FRAMES_FIELD_NUMBER: _builtins.int
+    PADDED_FRAMES_FIELD_NUMBER: _builtins.int
+    FILL_FIELD_NUMBER: _builtins.int
+    reading_seconds: _builtins.float
+    queued_seconds: _builtins.float
+    """Summed over pieces."""
+    inference_seconds: _builtins.float
+    transfer_seconds: _builtins.float
+    writing_seconds: _builtins.float
+    pieces: _builtins.float
+    batches: _builtins.float
+    frames: _builtins.float
+    """Input frames, context included, without and with padding."""
+    padded_frames: _builtins.float
+    fill: _builtins.float
+    """Each batch's share of the frame budget, summed."""
+    def __init__(
+        self,
+        *,
+        reading_seconds: _builtins.float = ...,
+        queued_seconds: _builtins.float = ...,
+        inference_seconds: _builtins.float = ...,
+        transfer_seconds: _builtins.float = ...,
+        writing_seconds: _builtins.float = ...,
+        pieces: _builtins.float = ...,
+        batches: _builtins.float = ...,
+        frames: _builtins.float = ...,
+        padded_frames: _builtins.float = ...,
+        fill: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "fill", b"fill", "frames", b"frames", "inference_seconds", b"inference_seconds", "padded_frames", b"padded_frames", "pieces", b"pieces", "queued_seconds", b"queued_seconds", "reading_seconds", b"reading_seconds", "transfer_seconds", b"transfer_seconds", "writing_seconds", b"writing_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Profile: _TypeAlias = Profile  # noqa: Y015
 
 @_typing.final
 class StreamRequest(_message.Message):
@@ -172,6 +410,9 @@ class StreamRequest(_message.Message):
 
     SETUP_FIELD_NUMBER: _builtins.int
     BLOCK_FIELD_NUMBER: _builtins.int
+    USES_SHARED_MEMORY_FIELD_NUMBER: _builtins.int
+    uses_shared_memory: _builtins.bool
+    """Whether the client could open the SharedMemory."""
     @_builtins.property
     def setup(self) -> Global___Setup:
         """The first message, and only that."""
@@ -183,12 +424,13 @@ class StreamRequest(_message.Message):
         *,
         setup: Global___Setup | None = ...,
         block: Global___Block | None = ...,
+        uses_shared_memory: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["block", b"block", "content", b"content", "setup", b"setup"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["block", b"block", "content", b"content", "setup", b"setup", "uses_shared_memory", b"uses_shared_memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block", b"block", "content", b"content", "setup", b"setup"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block", b"block", "content", b"content", "setup", b"setup", "uses_shared_memory", b"uses_shared_memory"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["setup", "block"]  # noqa: Y015
+    _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["setup", "block", "uses_shared_memory"]  # noqa: Y015
     _WhichOneofArgType_content: _TypeAlias = _typing.Literal["content", b"content"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_content) -> _WhichOneofReturnType_content | None: ...
 
@@ -199,18 +441,30 @@ class StreamResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     BLOCK_FIELD_NUMBER: _builtins.int
+    SHARED_MEMORY_FIELD_NUMBER: _builtins.int
+    PROFILE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def block(self) -> Global___Block: ...
+    @_builtins.property
+    def shared_memory(self) -> Global___SharedMemory:
+        """These two come only if the Setup asks for them."""
+
+    @_builtins.property
+    def profile(self) -> Global___Profile: ...
     def __init__(
         self,
         *,
         block: Global___Block | None = ...,
+        shared_memory: Global___SharedMemory | None = ...,
+        profile: Global___Profile | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["block", b"block"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["block", b"block", "content", b"content", "profile", b"profile", "shared_memory", b"shared_memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block", b"block"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block", b"block", "content", b"content", "profile", b"profile", "shared_memory", b"shared_memory"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["block", "shared_memory", "profile"]  # noqa: Y015
+    _WhichOneofArgType_content: _TypeAlias = _typing.Literal["content", b"content"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_content) -> _WhichOneofReturnType_content | None: ...
 
 Global___StreamResponse: _TypeAlias = StreamResponse  # noqa: Y015
 
@@ -237,6 +491,9 @@ class Model(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     INPUT_DIM_FIELD_NUMBER: _builtins.int
     OUTPUT_DIM_FIELD_NUMBER: _builtins.int
+    IVECTOR_DIM_FIELD_NUMBER: _builtins.int
+    SAMPLE_RATE_FIELD_NUMBER: _builtins.int
+    PRECISION_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Names the weights: the SHA-256 of the network's file, in hex, then "+" and that of the feature
     transform if there is one. A file from `kaldi-bridge import` has the id of what it was made from.
@@ -244,7 +501,14 @@ class Model(_message.Message):
     name: _builtins.str
     """The files that the server was given, for people."""
     input_dim: _builtins.int
+    """Both are 0 for a model that takes features of any size."""
     output_dim: _builtins.int
+    ivector_dim: _builtins.int
+    """0 if it takes no i-vector."""
+    sample_rate: _builtins.int
+    """0 if it takes features, not a waveform."""
+    precision: _builtins.str
+    """"float32", "tf32", "fp16" or "int8"."""
     def __init__(
         self,
         *,
@@ -252,10 +516,13 @@ class Model(_message.Message):
         name: _builtins.str = ...,
         input_dim: _builtins.int = ...,
         output_dim: _builtins.int = ...,
+        ivector_dim: _builtins.int = ...,
+        sample_rate: _builtins.int = ...,
+        precision: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "input_dim", b"input_dim", "name", b"name", "output_dim", b"output_dim"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "input_dim", b"input_dim", "ivector_dim", b"ivector_dim", "name", b"name", "output_dim", b"output_dim", "precision", b"precision", "sample_rate", b"sample_rate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -265,30 +532,54 @@ Global___Model: _TypeAlias = Model  # noqa: Y015
 class StatusResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class ErrorsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     VERSION_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
     THREADS_FIELD_NUMBER: _builtins.int
     MODELS_FIELD_NUMBER: _builtins.int
-    OPEN_CALLS_FIELD_NUMBER: _builtins.int
+    UPTIME_SECONDS_FIELD_NUMBER: _builtins.int
+    OPEN_STREAMS_FIELD_NUMBER: _builtins.int
     WAITING_FRAMES_FIELD_NUMBER: _builtins.int
     UTTERANCES_FIELD_NUMBER: _builtins.int
     FRAMES_FIELD_NUMBER: _builtins.int
-    BATCHES_FIELD_NUMBER: _builtins.int
-    PIECES_FIELD_NUMBER: _builtins.int
+    ERRORS_FIELD_NUMBER: _builtins.int
+    PROFILE_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     device: _builtins.str
     """"cpu" or "cuda:N"."""
     threads: _builtins.int
-    open_calls: _builtins.int
-    """Calls in progress, and input frames waiting for the device."""
+    uptime_seconds: _builtins.float
+    open_streams: _builtins.int
+    """Forward and ForwardStream calls in progress, and input frames waiting for the device."""
     waiting_frames: _builtins.int
     utterances: _builtins.int
-    """Totals since the server started. Frames are output frames; a piece is an utterance or a part of one."""
+    """Totals since the server started: utterances, output frames, and failed calls by status code."""
     frames: _builtins.int
-    batches: _builtins.int
-    pieces: _builtins.int
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___Model]: ...
+    @_builtins.property
+    def errors(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
+    @_builtins.property
+    def profile(self) -> Global___Profile: ...
     def __init__(
         self,
         *,
@@ -296,16 +587,17 @@ class StatusResponse(_message.Message):
         device: _builtins.str = ...,
         threads: _builtins.int = ...,
         models: _abc.Iterable[Global___Model] | None = ...,
-        open_calls: _builtins.int = ...,
+        uptime_seconds: _builtins.float = ...,
+        open_streams: _builtins.int = ...,
         waiting_frames: _builtins.int = ...,
         utterances: _builtins.int = ...,
         frames: _builtins.int = ...,
-        batches: _builtins.int = ...,
-        pieces: _builtins.int = ...,
+        errors: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        profile: Global___Profile | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["profile", b"profile"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "device", b"device", "frames", b"frames", "models", b"models", "open_calls", b"open_calls", "pieces", b"pieces", "threads", b"threads", "utterances", b"utterances", "version", b"version", "waiting_frames", b"waiting_frames"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "errors", b"errors", "frames", b"frames", "models", b"models", "open_streams", b"open_streams", "profile", b"profile", "threads", b"threads", "uptime_seconds", b"uptime_seconds", "utterances", b"utterances", "version", b"version", "waiting_frames", b"waiting_frames"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -8,7 +8,12 @@ The server also offers grpc.health.v1.Health and server reflection.
 Failures use these status codes, with a message for people:
   INVALID_ARGUMENT  the options or an utterance do not fit the model, or break a limit
   NOT_FOUND         the server does not hold the model
-  UNAVAILABLE       the server is starting or stopping
+  UNAUTHENTICATED   the token is missing or wrong
+  RESOURCE_EXHAUSTED  512 calls are open already, or a message is over 64 MiB
+  UNAVAILABLE       the server is stopping; send what is unanswered again, to it or another
+
+If the server has a token, every call but a health check needs the metadata
+"authorization: Bearer TOKEN".
 """
 
 from collections import abc as _abc

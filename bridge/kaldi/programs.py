@@ -31,14 +31,27 @@ def use_kaldi() -> None:
             os.environ["PATH"] = os.pathsep.join([folders, *os.get_exec_path()])
             return
         if variable == "KALDI_PATH":
-            raise InputError(
-                f"KALDI_PATH is {root}: expected a built Kaldi, with {_DECODER} in bin or src/bin"
-            )
+            raise InputError(f"KALDI_PATH is {root}: expected a built Kaldi, with {_DECODER} in bin or src/bin")
     if not shutil.which(_DECODER):
         raise InputError(
             f"Kaldi's {_DECODER} is not on PATH: set KALDI_PATH to your Kaldi, "
             "or get one with `kaldi-bridge install-kaldi DIR`"
         )
+
+
+def find_program(name: str) -> str | None:
+    """Kaldi's own program, passing over the stand-ins that `env` puts first on PATH."""
+    folders = [folder for folder in os.get_exec_path() if not Path(folder).match("bridge/cli/shims")]
+    return shutil.which(name, path=os.pathsep.join(folders))
+
+
+def require(name: str) -> str:
+    """`find_program`, or an error. PATH comes first, since a recipe's path.sh has chosen its Kaldi."""
+    if not find_program(name):
+        use_kaldi()
+    if not (program := find_program(name)):
+        raise InputError(f"Kaldi's {name} is not on PATH")
+    return program
 
 
 def pipeline(*commands: Command) -> str:
@@ -50,7 +63,7 @@ def run(*commands: Command, log_file: Path | None = None) -> str:
     """The output of a pipeline, all of whose stages must succeed."""
     text = pipeline(*commands)
     done = subprocess.run(
-        ["bash", "-o", "pipefail", "-c", text], stdin=subprocess.DEVNULL, capture_output=True
+        ["bash", "-o", "pipefail", "-c", text], stdin=subprocess.DEVNULL, capture_output=True, close_fds=False
     )
     if log_file:
         log_file.write_bytes(os.fsencode(f"# {text}\n") + done.stderr)

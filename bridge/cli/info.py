@@ -1,0 +1,63 @@
+"""`kaldi-bridge info`."""
+
+from bridge.cli.arguments import make_parser
+from bridge.importer.prepare import prepare
+from bridge.model.description import Description
+from bridge.model.experiment import model_files, usual_subsampling
+from bridge.model.source import open_source
+
+_LAYOUTS = {"BTD": "batch-major", "TBD": "time-major", "BDT": "feature-major", "DT": "feature-major"}
+_BATCHING = {
+    "padded": "any lengths together; padding cannot change a result",
+    "equal": "equal lengths only; padding would change a result",
+    "alone": "one utterance at a time; it has no batch axis, or neighbours would change a result",
+}
+_SCALES = {"unit": "from -1 to 1", "standard": "zero mean and unit variance", "int16": "16-bit range"}
+
+
+def run(argv: list[str]) -> None:
+    parser = make_parser("info", "kaldi-bridge info model.onnx")
+    parser.add_argument("model", metavar="MODEL", help="a Kaldi or ONNX model, or an experiment folder")
+    parser.add_argument("--feature-transform", metavar="FILE", help="an nnet1 transform to put in front")
+    args = parser.parse_args(argv[1:])
+
+    with open_source(*model_files(args.model, args.feature_transform)) as source:
+        _, description = prepare(source.for_request(usual_subsampling(args.model)))
+        lines = {"model": f"{source.name} ({description.origin})", "id": source.model_id}
+    for label, text in (lines | findings(description)).items():
+        print(f"{label:<13}{text}")
+
+
+def findings(d: Description) -> dict[str, str]:
+    """The description in words."""
+    s = d.signature
+    lines = {"input": f"{_axes(s.input, s.input_layout, d.input_dim)}, {s.dtype}"}
+    if d.sample_rate:
+        lines["waveform"] = f"{d.sample_rate} Hz, {_SCALES[d.waveform_scale]}"
+    if s.lengths:
+        lines["lengths in"] = f"{s.lengths}, {s.lengths_dtype} {s.lengths_form}"
+    if d.chunking and d.chunking.ivector_dim:
+        lines["i-vector"] = f"{d.chunking.ivector_dim} dimensions"
+    lines["output"] = f"{_axes(s.output, s.output_layout, d.output_dim)}, {d.output_kind}"
+    if s.output_lengths:
+        lines["lengths out"] = s.output_lengths
+    lines["subsampling"] = f"{d.subsampling}"
+    lines["frame shift"] = f"{d.seconds_a_frame():g} s" + (
+        "" if d.frame_shift or d.sample_rate else ", from 10 ms frames"
+    )
+    if d.context:
+        lines["context"] = f"{d.context[0]} frames left, {d.context[1]} right"
+    if d.chunking and (d.chunking.sees_start or d.chunking.sees_end):
+        lines["chunks"] = "--frames-per-chunk and extra context change the result, as in Kaldi"
+    if d.priors:
+        lines["priors"] = f"{len(d.priors)}, stored"
+    if d.tokens:
+        lines["tokens"] = f"{len(d.tokens)}: {' '.join(d.tokens[:8])}{' ...' * (len(d.tokens) > 8)}"
+    if d.transform_digest:
+        lines["transform"] = f"included, SHA-256 {d.transform_digest}"
+    return lines | {"batching": _BATCHING[d.batching]}
+
+
+def _axes(name: str, layout: str, dim: int) -> str:
+    shape = ",".join(str(dim) if axis == "D" and dim else axis for axis in layout)
+    return f"{name} [{shape}]" + (f", {_LAYOUTS[layout]}" if layout in _LAYOUTS else "")

@@ -1,0 +1,82 @@
+"""Read a CTC model's best token of each frame as words, with no language model."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from bridge.ctc.graph import CtcGraph
+from bridge.errors import InputError
+
+# A model and tokens that belong together are far above these; ones that do not are near zero.
+_LEAST_BLANK_SHARE = 0.05
+_LEAST_KNOWN_SHARE = 0.25
+_ENOUGH_TOKENS = 30
+_LONGEST_WORD = 30
+
+
+class Greedy:
+    """A path is the best column of each frame."""
+
+    def __init__(self, graph: CtcGraph) -> None:
+        self._alphabet, self._words = graph.alphabet, graph.words
+        self._joint = " " if graph.has_lexicon else ""
+        # Unknown words are given the case of the known ones, as `mkgraph` does the other way round.
+        vocabulary = "".join(graph.words.values())
+        self._recase = str.lower if vocabulary.islower() else str.upper if vocabulary.isupper() else str
+
+    def transcript(self, path: Sequence[int]) -> str:
+        """The words of `path`."""
+        mark = self._alphabet.word_mark
+        words = (self._word(g) or self._recase("".join(g).removeprefix(mark)) for g in self._groups(path))
+        return " ".join(filter(None, words))
+
+    def check(self, paths: Iterable[Sequence[int]]) -> None:
+        """Refuse paths that show that the tokens or the blank are not the model's."""
+        paths, tokens, blank = list(paths), self._alphabet.tokens, self._alphabet.blank
+        columns = Counter(column for path in paths for column in path)
+        usual, count = columns.most_common(1)[0]
+        if columns[blank] < _LEAST_BLANK_SHARE * columns.total() < count and columns.total() >= _ENOUGH_TOKENS:
+            raise InputError(
+                f"the blank, {tokens[blank]} in column {blank}, wins {columns[blank] / columns.total():.0%} of "
+                f"frames, and {tokens[usual]} in column {usual} wins {count / columns.total():.0%}: "
+                "expected the blank to be common"
+            )
+        groups = [group for path in paths for group in self._groups(path)]
+        total, known = sum(map(len, groups)), sum(len(group) for group in groups if self._word(group))
+        if total >= _ENOUGH_TOKENS and known < _LEAST_KNOWN_SHARE * total:
+            raise InputError(
+                f"only {known / total:.0%} of the model's best tokens spell words of the graph; "
+                f"they read {self.transcript(max(paths, key=len))[:80]!r}"
+            )
+
+    def _word(self, group: Sequence[str]) -> str | None:
+        return self._words.get(self._joint.join(group))
+
+    def _groups(self, path: Sequence[int]) -> list[list[str]]:
+        """The tokens of each word."""
+        alphabet = self._alphabet
+        tokens = [alphabet.tokens[column] for column, _ in itertools.groupby(path) if column != alphabet.blank]
+        if not alphabet.word_mark:
+            return self._segment(tokens)
+        groups: list[list[str]] = [[]]
+        for token in tokens:
+            if token.startswith(alphabet.word_mark):
+                groups.append([])
+            if alphabet.has_pieces or token != alphabet.word_mark:
+                groups[-1].append(token)
+        return [group for group in groups if group]
+
+    def _segment(self, tokens: list[str]) -> list[list[str]]:
+        """With no word mark: the cut that leaves the fewest tokens outside words, then has the fewest words."""
+        best = [(0, 0, 0)]  # for each prefix: tokens left over, words, and where its last group starts
+        for end in range(1, len(tokens) + 1):
+            starts = [s for s in range(max(end - _LONGEST_WORD, 0), end) if self._word(tokens[s:end])]
+            left_over = (best[-1][0] + 1, best[-1][1], end - 1)
+            best.append(min([left_over, *((best[s][0], best[s][1] + 1, s) for s in starts)]))
+        groups, end = [], len(tokens)
+        while end:
+            groups.append(tokens[best[end][2] : end])
+            end = best[end][2]
+        # A run of leftovers is one unknown word.
+        runs = itertools.groupby(reversed(groups), lambda group: self._word(group) is not None)
+        return [g for is_known, run in runs for g in (run if is_known else [[t for r in run for t in r]])]

@@ -1,0 +1,67 @@
+"""The ways to spell each word in tokens."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from bridge.ctc.alphabet import Alphabet
+from bridge.errors import InputError
+from bridge.kaldi.text import read_lines, split_words
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """A word's token sequences, as arcs (from, to, column) between positions 0 and `length`."""
+
+    word: str
+    text: str
+    """What the tokens read as: the same for words that sound the same."""
+    arcs: list[tuple[int, int, int]]
+    length: int
+
+
+def spell(words: Iterable[str], alphabet: Alphabet) -> list[Spelling]:
+    """Every way to cut each word into tokens, changing its case if need be.
+
+    The token list does not say which cut the model was trained on, so all are allowed.
+    """
+    longest = max(map(len, alphabet.index))
+    start = alphabet.word_mark if alphabet.has_pieces else ""
+    spellings = []
+    for word in words:
+        for text in dict.fromkeys(start + form for form in (word, word.upper(), word.lower())):
+            if arcs := _cuts(text, alphabet, longest):
+                spellings.append(Spelling(word, text, arcs, len(text)))
+                break
+    return spellings
+
+
+def _cuts(text: str, alphabet: Alphabet, longest: int) -> list[tuple[int, int, int]]:
+    """The arcs from which the end can be reached; none if it cannot be from the start."""
+    arcs, leads_on = [], {len(text)}
+    for start in reversed(range(len(text))):
+        for end in range(start + 1, min(start + longest, len(text)) + 1):
+            column = alphabet.index.get(text[start:end])
+            if end in leads_on and column is not None and column != alphabet.separator:
+                arcs.append((start, end, column))
+                leads_on.add(start)
+    return arcs[::-1] if 0 in leads_on else []
+
+
+def read_lexicon(path: Path, words: Iterable[str], alphabet: Alphabet) -> list[Spelling]:
+    """The entries for `words` in a file of `word token token ...` lines."""
+    wanted, spellings = set(words), {}
+    for number, line in read_lines(path):
+        word, *tokens = split_words(line)
+        if word not in wanted:
+            continue
+        if unknown := [token for token in tokens if token not in alphabet.index]:
+            raise InputError(f"{path}: line {number}: {word} uses {unknown[0]!r}: expected tokens, and no blank")
+        # The graph puts the separator between words itself.
+        while tokens and alphabet.index[tokens[-1]] == alphabet.separator:
+            tokens.pop()
+        if not tokens:
+            raise InputError(f"{path}: line {number}: expected tokens after the word {word}")
+        arcs = [(position, position + 1, alphabet.index[token]) for position, token in enumerate(tokens)]
+        spellings[word, *tokens] = Spelling(word, " ".join(tokens), arcs, len(arcs))
+    return list(spellings.values())

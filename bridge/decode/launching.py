@@ -1,0 +1,86 @@
+"""Run jobs, here or through one of Kaldi's launchers."""
+
+import contextlib
+import itertools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from tqdm import tqdm
+
+from bridge.decode.jobs import Job, log_path, script_path
+
+_POLL_SECONDS = 0.05
+_GRACE_SECONDS = 5
+
+
+def run_jobs(jobs: Sequence[Job], launcher: Sequence[str]) -> None:
+    """Run every job to its end, with a progress bar. Leaving early ends them all."""
+    out = jobs[0].out
+    with contextlib.ExitStack() as stack:
+        stack.push(lambda failure, *_: _withdraw(jobs) if failure else None)
+        if launcher:
+            every = [str(log_path(out, "JOB")), "bash", str(script_path(out, "JOB"))]
+            processes = [_start(stack, [*launcher, f"JOB={a}:{b}", *every], None) for a, b in _ranges(jobs)]
+        else:
+            processes = [
+                _start(stack, ["bash", str(script_path(out, j.number))], log_path(out, j.number)) for j in jobs
+            ]
+        total = sum(len(job.keys) for job in jobs)
+        seconds = 0.1 if sys.stderr.isatty() else 60  # a log file keeps every update
+        bar = stack.enter_context(tqdm(total=total, desc="decoding", unit="utt", mininterval=seconds))
+        unfinished = {job.number: 0 for job in jobs}  # how much of each one's best paths has been counted
+        running = True
+        while running:
+            # Polling a shared file system is slow, and so are the jobs that run there.
+            time.sleep(10 * _POLL_SECONDS if launcher else _POLL_SECONDS)
+            running = any(process.poll() is None for process in processes)
+            for job in (job for job in jobs if job.number in unfinished):
+                is_done = job.collect()
+                added = _read_from((job.done if is_done else job.working) / "words.int", unfinished[job.number])
+                bar.update(added.count(b"\n"))
+                unfinished[job.number] += len(added)
+                if is_done:
+                    del unfinished[job.number]
+
+
+def _withdraw(jobs: Sequence[Job]) -> None:
+    for job in jobs:
+        if not job.collect():
+            shutil.rmtree(job.working, ignore_errors=True)
+
+
+def _ranges(jobs: Sequence[Job]) -> list[tuple[int, int]]:
+    runs = [[job for _, job in run] for _, run in itertools.groupby(enumerate(jobs), lambda p: p[1].number - p[0])]
+    return [(run[0].number, run[-1].number) for run in runs]
+
+
+def _read_from(path: Path, offset: int) -> bytes:
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        file.seek(offset)
+        return file.read()
+    return b""
+
+
+def _start(stack: contextlib.ExitStack, command: list[str], log: Path | None) -> subprocess.Popen[bytes]:
+    with log.open("wb") if log else contextlib.nullcontext() as file:
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, process_group=0)
+    stack.callback(_end, process)
+    return process
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    """End a job's whole pipeline."""
+    if process.poll() is not None:
+        return
+    os.killpg(process.pid, signal.SIGTERM)
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(_GRACE_SECONDS)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()

@@ -1,0 +1,95 @@
+"""One loaded graph."""
+
+import logging
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bridge.engine.buffers import BufferPool
+from bridge.engine.engine import Engine
+from bridge.engine.finishing import Steps
+from bridge.engine.pieces import Piece, cut
+from bridge.engine.request import Matrix, Options, Utterance
+from bridge.errors import InputError, naming
+from bridge.importer.prepare import prepare
+from bridge.model.calling import make_feed, stack, unstack
+from bridge.model.description import EXTRA_CONTEXT, IVECTOR, MARGINS
+from bridge.model.source import ModelSource
+
+if TYPE_CHECKING:
+    from bridge.engine.binding import BoundSession
+
+log = logging.getLogger(__name__)
+
+
+class Network:
+    """Runs batches of pieces."""
+
+    def __init__(self, engine: Engine, source: ModelSource) -> None:
+        content, self.description = prepare(source, engine.precision)
+        with naming(source.name):
+            self._session = engine.open_session(content)
+        self._bound: BoundSession | None = None
+        if engine.buffers:
+            self._bind(engine.buffers, source.name)
+
+    @property
+    def is_bound(self) -> bool:
+        """Whether `run` can apply steps."""
+        return self._bound is not None
+
+    def run(self, output: str, steps: Steps, batch: Sequence[Piece]) -> list[Matrix]:
+        """The kept rows of `output` for each piece."""
+        description, signature = self.description, self.description.signature
+        lengths = [len(piece.features) for piece in batch]
+        names = [name for name in (output, signature.output_lengths) if name]
+        with naming(f"with {max(lengths)} {'samples' if description.sample_rate else 'frames'}"):
+            if self._bound:
+                values, is_pooled = self._bound.run(names, self._feed(batch, lengths), steps)
+            else:
+                values, is_pooled = self._session.run(names, self._feed(batch, lengths)), False
+            outputs = unstack(signature, len(batch), *values)
+        if description.origin == "onnx" and min(lengths) < max(lengths):
+            outputs = self._unpadded(outputs, lengths)
+        kept = [rows[piece.keep] for rows, piece in zip(outputs, batch, strict=True)]
+        # A view would let one slow client keep a whole large batch alive.
+        return [rows.copy() for rows in kept] if self._bound and not is_pooled else kept
+
+    def _feed(self, batch: Sequence[Piece], lengths: list[int]) -> dict[str, NDArray[Any]]:
+        description = self.description
+        feed = make_feed(description.signature, stack([piece.features for piece in batch]), lengths)
+        if description.chunking:
+            feed[EXTRA_CONTEXT] = np.array(batch[0].extra_context, np.int64)
+            feed[MARGINS] = feed[EXTRA_CONTEXT] + (description.context or 0)
+            if ivectors := [piece.ivectors for piece in batch if piece.ivectors is not None]:
+                feed[IVECTOR] = stack(ivectors) if description.chunking.looped else np.concatenate(ivectors)
+        return feed
+
+    def _unpadded(self, outputs: list[Matrix], lengths: list[int]) -> list[Matrix]:
+        """The rule for output lengths came from a few trials. If it fails here, the pieces run alone."""
+        expected = [self.description.output_frames(length) for length in lengths]
+        if max(map(len, outputs)) != max(expected):
+            raise InputError("the length of the output is not what probing found")
+        return [rows[:count] for rows, count in zip(outputs, expected, strict=True)]
+
+    def _bind(self, buffers: BufferPool, name: str) -> None:
+        """Warm the device up, and use the bound path only if it gives what the plain one does."""
+        from bridge.engine.binding import BoundSession
+
+        d = self.description
+        rng = np.random.default_rng(0)
+        features = rng.standard_normal((d.sample_rate or 61, d.input_dim or 40), np.float32)
+        ivector_dim = d.chunking.ivector_dim if d.chunking else 0
+        ivectors = rng.standard_normal((1, ivector_dim), np.float32) if ivector_dim else None
+        batch = [next(cut(Utterance("", features, ivectors, d.sample_rate), d, Options(), 1, len(features)))]
+        try:
+            (plain,) = self.run(d.signature.output, Steps(), batch)
+            self._bound = BoundSession(self._session, buffers)
+            (bound,) = self.run(d.signature.output, Steps(scale=2), batch)
+            if not np.allclose(bound, 2 * plain, rtol=1e-3, atol=1e-3):
+                raise InputError("its results differ")
+        except InputError as error:
+            log.warning("Running %s without I/O binding, which failed its check: %s", name, error)
+            self._bound = None

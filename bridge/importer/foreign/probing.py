@@ -1,0 +1,176 @@
+"""Trial runs of a model under one reading of its input."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bridge.errors import InputError
+from bridge.model.calling import make_feed, stack, unstack
+from bridge.model.description import Description, OutputKind, Signature
+from bridge.model.session import Session
+
+Frames = NDArray[np.float32]
+
+# Pairs of lengths to try, in turn, since a model may have a longest input. Each pair differs by a multiple
+# of the usual subsampling factors.
+FRAME_LENGTHS = ((61, 181), (37, 61), (13, 25), (5, 9), (601, 721))
+SAMPLE_LENGTHS = ((8001, 27201), (1601, 4801))
+# Well inside the 1e-3 that users are promised, and above float32's rounding in a deep network.
+_TOLERANCE = 2e-4
+
+
+def noise(frames: int, dim: int, scale: float = 1.0) -> Frames:
+    """Features that differ with their length and scale, and never between runs."""
+    rng = np.random.default_rng([frames, round(scale * 100)])
+    return (scale * (rng.standard_normal((frames, dim)) + rng.standard_normal(dim) / 2)).astype(np.float32)
+
+
+def agree(a: NDArray[Any], b: NDArray[Any]) -> bool:
+    """Whether two outputs are the same but for rounding."""
+    return a.shape == b.shape and bool(np.allclose(a, b, rtol=_TOLERANCE, atol=_TOLERANCE))
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A way to call the model that is known to run, at two `lengths`."""
+
+    session: Session
+    signature: Signature
+    dim: int
+    lengths: tuple[int, int]
+    _alone: dict[tuple[int, float], NDArray[Any]] = field(default_factory=dict, init=False)
+
+    def alone(self, frames: int, scale: float = 1.0) -> NDArray[Any]:
+        """[T, P] for `noise`, run by itself."""
+        if (frames, scale) not in self._alone:
+            self._alone[frames, scale] = self._run(stack([noise(frames, self.dim, scale)]), [frames])[0]
+        return self._alone[frames, scale]
+
+    def output_kind(self) -> OutputKind:
+        """Whether the rows sum to one, before or after exp."""
+        y = self.alone(self.lengths[0]).astype(np.float64)
+        with np.errstate(all="ignore"):
+            if (y >= 0).all() and np.allclose(y.sum(1), 1, atol=5e-3):
+                return "probabilities"
+            return "log-probabilities" if np.allclose(np.exp(y).sum(1), 1, atol=5e-3) else "logits"
+
+    def subsampling(self) -> int:
+        """Input frames for each output frame."""
+        short, long = self.lengths
+        gained = len(self.alone(long)) - len(self.alone(short))
+        return max(round((long - short) / gained if gained else long / len(self.alone(long))), 1)
+
+    def batchable(self) -> "Reading | None":
+        """This reading, if utterances of one length cannot affect each other, however loud they are."""
+        if "B" not in self.signature.input_layout:
+            return None
+        layout = self.signature.output_layout
+        for choice in ("BTD", "TBD") if layout == "TD" else (layout,):
+            reading = replace(self, signature=replace(self.signature, output_layout=choice))
+            scales, frames = (1.0, 0.1, 8.0), self.lengths[0]
+            with contextlib.suppress(InputError):
+                outputs = reading._run(stack([noise(frames, self.dim, s) for s in scales]), [frames] * 3)
+                if all(agree(y, self.alone(frames, s)) for y, s in zip(outputs, scales, strict=True)):
+                    return reading
+        return None
+
+    def with_padding(self, description: Description) -> Description:
+        """`description`, allowed to pad if nothing that is put in the padding changes any result."""
+        short, long = self.lengths
+        step = description.subsampling
+        with contextlib.suppress(InputError):
+            # Padding that leaks almost always shows at once; only then is the length rule worth finding.
+            if short == long or not self._ignores_padding([short], long):
+                return description
+            grows_at = self._next_longer(short, step)
+            offset = len(self.alone(short)) * step + 1 - grows_at
+            padded = replace(description, batching="padded", length_offset=offset, shortest_padded=short)
+            # Each phase of the subsampling meets the padding differently.
+            lengths = sorted({short, grows_at - 1, grows_at, *range(short, short + min(step, 8)), long - 1})
+            if not self._ignores_padding(lengths, long, padded):
+                return description
+            with contextlib.suppress(InputError):  # the model may refuse such a length anyway
+                if not self._ignores_padding([short, long], 3 * long, padded):
+                    return description
+            for frames in (short // 4, short // 16):
+                with contextlib.suppress(InputError):
+                    if frames and self._ignores_padding([frames], long, padded):
+                        padded = replace(padded, shortest_padded=frames)
+                        continue
+                break
+            return padded
+        return description
+
+    def _ignores_padding(self, lengths: Sequence[int], longest: int, rule: Description | None = None) -> bool:
+        every = [*lengths, longest]
+        for x in self._paddings(every):
+            outputs = self._run(x, every)
+            for frames, y in zip(lengths, outputs, strict=False):
+                expected = self.alone(frames)
+                if rule and rule.output_frames(frames) != len(expected):
+                    return False
+                if not agree(y[: len(expected)], expected):
+                    return False
+        return True
+
+    def _paddings(self, lengths: Sequence[int]) -> Iterator[Frames]:
+        """The batch padded with loud noise, with zeros, and as the engine pads it."""
+        x = stack([noise(frames, self.dim) for frames in lengths])
+        is_padding = (np.arange(x.shape[1]) >= np.array(lengths)[:, None])[..., None]
+        yield np.where(is_padding, noise(x.shape[1], self.dim, 30.0), x)
+        yield np.where(is_padding, np.float32(0), x)
+        yield x
+
+    def _next_longer(self, frames: int, step: int) -> int:
+        """The least length whose output is longer than that of `frames`."""
+        low, high = frames, frames + step
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (low, middle) if len(self.alone(middle)) > len(self.alone(frames)) else (middle, high)
+        return high
+
+    def _run(self, x: Frames, lengths: Sequence[int]) -> list[NDArray[Any]]:
+        signature = self.signature
+        names = [name for name in (signature.output, signature.output_lengths) if name]
+        return unstack(signature, len(lengths), *self.session.run(names, make_feed(signature, x, lengths)))
+
+
+def find_readings(
+    session: Session,
+    signature: Signature,
+    dim: int,
+    lengths: tuple[int, int],
+    outputs: list[str],
+    counts: list[str],
+) -> list[Reading]:
+    """A reading for each of `outputs` that has a time axis. `counts` are the outputs that may be lengths."""
+    runs = [session.run(outputs + counts, make_feed(signature, stack([noise(n, dim)]), [n])) for n in lengths]
+    by_name = {name: pair for name, *pair in zip(outputs + counts, *runs, strict=True)}
+    readings = []
+    for name in outputs:
+        short, long = by_name[name]
+        if not (layout := _output_layout(short.shape, long.shape, lengths[0] == lengths[1])) or not short.size:
+            continue
+        rows = [y.shape[layout.index("T")] for y in (short, long)]
+        count = next((c for c in counts if all(_could_count(n, t) for n, t in zip(by_name[c], rows, strict=True))), "")
+        found = replace(signature, output=name, output_layout=layout, output_lengths=count)
+        readings.append(Reading(session, found, dim, lengths))
+    return readings
+
+
+def _could_count(value: NDArray[Any], rows: int) -> bool:
+    """Some exports give a frame or two more than their lengths output says are valid."""
+    return value.size == 1 and max(rows - 2, 1) <= value.item() <= rows
+
+
+def _output_layout(short: tuple[int, ...], long: tuple[int, ...], is_fixed: bool) -> str | None:
+    for layout in ("TD", "DT", "BTD", "TBD", "BDT"):
+        if len(layout) == len(short) == len(long):
+            a, b = dict(zip(layout, short, strict=True)), dict(zip(layout, long, strict=True))
+            if (is_fixed or a["T"] < b["T"]) and a["D"] == b["D"] and a.get("B", 1) == b.get("B", 1) == 1:
+                return layout
+    return None

@@ -1,0 +1,87 @@
+"""The graph's arithmetic on times, which depend on the input's length and the extra context."""
+
+import math
+
+import numpy as np
+import onnx
+
+from bridge.importer.graph import END, Graph, ints
+from bridge.importer.nnet3.timing import Extent, Span, Timing
+from bridge.model.description import EXTRA_CONTEXT, MARGINS
+
+
+class Clock:
+    """Times are int64 vectors of one element."""
+
+    def __init__(self, g: Graph, timing: Timing) -> None:
+        self._g, self._timing = g, timing
+        s = timing.subsampling
+        self._rows = g.slice(g.op("Shape", "input"), 0, 1, 2)
+        self._margin, right_margin = g.split(MARGINS, [1, 1])
+        self._extras = g.split(EXTRA_CONTEXT, [1, 1])
+        frames = g.op("Sub", g.op("Sub", self._rows, self._margin), right_margin)
+        self._end = self._round_down(g.op("Sub", frames, ints(1)), s)
+        # Spans extend by a whole number of every stride, so that they stay on their grids.
+        unit = math.lcm(s, timing.period)
+        self._reach = [self._round_down(g.op("Add", extra, ints(unit - 1)), unit) for extra in self._extras]
+        self._times: dict[Span, str] = {}
+
+    def frames(self, source: str, span: Span) -> str:
+        """The rows of an input at the times of `span`. The first and last rows repeat past its ends."""
+        g = self._g
+        rows = g.op("Max", g.op("Add", self.times(span), self._margin), ints(0))
+        return g.op("Gather", source, g.op("Min", rows, g.op("Sub", self._rows, ints(1))), axis=1)
+
+    def times(self, span: Span) -> str:
+        """Every time of `span`."""
+        if span not in self._times:
+            g = self._g
+            ends = [g.op("Squeeze", end) for end in (self._first(span), g.op("Add", self._last(span), ints(1)))]
+            self._times[span] = g.op("Range", *ends, np.array(span.stride, np.int64))
+        return self._times[span]
+
+    def narrow(self, x: str, have: Span, want: Span) -> str:
+        """The rows for `want` of a value that covers `have`."""
+        g, step = self._g, want.stride // have.stride
+        start = (want.first - have.first) // have.stride
+        end = (want.last - have.last) // have.stride or END
+        if (have.extends_left, have.extends_right) == (want.extends_left, want.extends_right):
+            return g.slice(x, 1, start, end, step)
+        stop = g.op("Add", self._row(self._last(want), have), ints(1))
+        return g.op("Slice", x, self._row(self._first(want), have), stop, ints(1), ints(step))
+
+    def rounded(self, x: str, have: Span, want: Span, modulus: int, offset: int) -> str:
+        """The rows of `x` for each time of `want`, rounded down and then moved by `offset`."""
+        times = self._g.op("Add", self._round_down(self.times(want), modulus), ints(offset))
+        return self._g.op("Gather", x, self._row(times, have), axis=1)
+
+    def exists(self, extent: Extent, span: Span, sides: tuple[bool, bool]) -> str:
+        """[1, T, 1]: 1 at the times of `span` that are within `extent`, else 0. Only `sides` are tested."""
+        g, (left, right) = self._g, self._timing.context
+        tests = []
+        if sides[0]:
+            given = g.op("Sub", ints(-left), self._extras[0])
+            first = g.op("Add", given, self._by_phase(extent.after, given))
+            tests.append(g.op("GreaterOrEqual", self.times(span), first))
+        if sides[1]:
+            given = g.op("Add", g.op("Add", self._end, ints(right)), self._extras[1])
+            last = g.op("Sub", given, self._by_phase(extent.before, given))
+            tests.append(g.op("LessOrEqual", self.times(span), last))
+        mask = g.op("And", *tests) if len(tests) == 2 else tests[0]
+        return g.op("Reshape", g.op("Cast", mask, to=onnx.TensorProto.FLOAT), ints(1, -1, 1))
+
+    def _first(self, span: Span) -> str:
+        return self._g.op("Sub", ints(span.first), self._reach[0] if span.extends_left else ints(0))
+
+    def _last(self, span: Span) -> str:
+        last = self._g.op("Add", self._end, ints(span.last))
+        return self._g.op("Add", last, self._reach[1]) if span.extends_right else last
+
+    def _row(self, time: str, span: Span) -> str:
+        return self._g.op("Div", self._g.op("Sub", time, self._first(span)), ints(span.stride))
+
+    def _round_down(self, time: str, unit: int) -> str:
+        return self._g.op("Sub", time, self._g.op("Mod", time, ints(unit)))
+
+    def _by_phase(self, table: np.typing.NDArray[np.float64], time: str) -> str:
+        return self._g.op("Gather", table.astype(np.int64), self._g.op("Mod", time, ints(len(table))))

@@ -1,0 +1,83 @@
+"""A client's servers, and the choice among them."""
+
+import queue
+import random
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+import grpc
+
+from bridge.errors import BridgeError, ServerError, UnknownModelError
+from bridge.rpc.address import Address
+from bridge.rpc.generated import kaldi_bridge_pb2 as pb
+from bridge.rpc.generated.kaldi_bridge_pb2_grpc import BridgeStub
+from bridge.rpc.security import Credentials
+from bridge.rpc.transport import from_rpc_error
+
+ANSWER_SECONDS = 20.0
+# Once one server will do, the others get this long to show that they are less busy.
+_STRAGGLER_SECONDS = 0.5
+_RETRY_SECONDS = 0.1
+
+Pick = Callable[[pb.StatusResponse], pb.Model]
+
+
+class Server:
+    """A channel to one address. gRPC's own lists take no host names, so each gets a channel."""
+
+    def __init__(self, address: Address, credentials: Credentials) -> None:
+        self.address, self.metadata = address, credentials.metadata
+        self.channel = credentials.open_channel(address)
+        self.stub = BridgeStub(self.channel)
+
+
+Answer = tuple[Server, pb.StatusResponse | BridgeError]
+
+
+def ask(servers: Sequence[Server], is_enough: Callable[[Answer], bool] = lambda _: False) -> list[Answer]:
+    """Every server's status or failure, asked at once; after an answer that `is_enough`, only the prompt ones."""
+    arrived: queue.SimpleQueue[tuple[Server, grpc.Future[pb.StatusResponse]]] = queue.SimpleQueue()
+    calls = []
+    for server in servers:
+        calls.append(server.stub.Status.future(pb.StatusRequest(), ANSWER_SECONDS, server.metadata))
+        calls[-1].add_done_callback(lambda call, server=server: arrived.put((server, call)))  # type: ignore[misc]
+    answers: list[Answer] = []
+    with suppress(queue.Empty):
+        while len(answers) < len(servers):
+            server, call = arrived.get(timeout=_STRAGGLER_SECONDS if any(map(is_enough, answers)) else None)
+            try:
+                answers.append((server, call.result()))
+            except grpc.RpcError as error:
+                answers.append((server, from_rpc_error(error, server.address)))
+    for call in calls:
+        call.cancel()
+    return answers
+
+
+def choose(servers: Sequence[Server], pick: Pick, wait: float) -> tuple[Server, pb.Model]:
+    """The least busy server of those for which `pick` finds a model. Those that are down are waited for."""
+    deadline = time.monotonic() + wait
+
+    def outcome(answer: Answer) -> pb.Model | BridgeError:
+        server, status = answer
+        try:
+            return status if isinstance(status, BridgeError) else pick(status)
+        except UnknownModelError as error:
+            return UnknownModelError(f"the server at {server.address} {error}")
+
+    while True:
+        answers = ask(servers, lambda answer: isinstance(outcome(answer), pb.Model))
+        # Jobs that start together see the same loads, so ties are broken at random.
+        random.shuffle(answers)
+        loads = {server: status.open_streams for server, status in answers if not isinstance(status, BridgeError)}
+        outcomes = {server: outcome((server, status)) for server, status in answers}
+        if usable := [(server, model) for server, model in outcomes.items() if isinstance(model, pb.Model)]:
+            return min(usable, key=lambda pair: loads[pair[0]])
+        errors = [outcomes[server] for server in servers]
+        is_down = any(isinstance(error, ServerError) for error in errors)
+        if not is_down or time.monotonic() >= deadline:
+            is_unknown = all(isinstance(error, UnknownModelError) for error in errors)
+            kind = ServerError if is_down else UnknownModelError if is_unknown else BridgeError
+            raise kind("; ".join(map(str, errors)) + f" (waited {wait:g} s)" * (is_down and wait > 0))
+        time.sleep(_RETRY_SECONDS)
