@@ -10,13 +10,13 @@ DEMO := $(ROOT)/kaldi_recipes/demo
 WITH_KALDI := . $(ROOT)/kaldi_recipes/path.sh &&
 
 # Users' values reach the shell through the environment only, so quotes and spaces stay text.
-$(foreach name,MODEL GRAPH DATA OUT NJ CMD IVECTORS DEVICE,$(eval override $(name) := $$(value $(name))))
-export MODEL GRAPH DATA OUT NJ CMD IVECTORS DEVICE
+$(foreach name,MODEL GRAPH DATA OUT NJ CMD IVECTORS DEVICE RECIPE,$(eval override $(name) := $$(value $(name))))
+export MODEL GRAPH DATA OUT NJ CMD IVECTORS DEVICE RECIPE
 
-.PHONY: help install kaldi demo demo-system decode test lint bench protos check-protos lock
+.PHONY: help install kaldi demo demo-system hybrid wav2vec2 decode test lint bench protos check-protos lock
 
 help: ## list these targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' $(ROOT)/Makefile | awk -F'|' '{ printf "  %-13s %s\n", $$1, $$2 }'
+	@sed -n 's/^\([a-z0-9-]*\):.*## /\1|/p' $(ROOT)/Makefile | awk -F'|' '{ printf "  %-13s %s\n", $$1, $$2 }'
 
 install: $(INSTALLED) ## make .venv, with kaldi-bridge and the development tools
 
@@ -41,6 +41,16 @@ demo: install kaldi ## decode recorded speech through the server; print transcri
 
 demo-system: kaldi ## train the demo's system again
 	$(WITH_KALDI) bash $(DEMO)/run.sh $(ROOT)/build/demo-recipe $(DEMO)/system
+
+$(ROOT)/.venv/torch: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --constraint $(ROOT)/requirements.lock --editable '$(ROOT)[torch]'
+	@touch $@
+
+hybrid: $(ROOT)/.venv/torch kaldi ## RECIPE= [OUT=]: train a PyTorch model on a Kaldi recipe, export it and decode
+	@$(WITH_KALDI) $(BIN)/python $(ROOT)/kaldi_recipes/hybrid/run.py "$${RECIPE:?is required}" "$${OUT:-$(ROOT)/build/hybrid}"
+
+wav2vec2: $(ROOT)/.venv/torch kaldi ## [OUT=]: export wav2vec2, build a CTC graph and decode recorded speech
+	@PATH=$$(cd $(BIN) && pwd):$$PATH bash $(ROOT)/kaldi_recipes/wav2vec2/run.sh "$${OUT:-$(ROOT)/build/wav2vec2}"
 
 decode: install kaldi ## MODEL= GRAPH= DATA= OUT= [NJ= CMD= IVECTORS= DEVICE=]
 	@$(BIN)/kaldi-bridge decode --model="$${MODEL:?is required}" --graph="$${GRAPH:?is required}" \

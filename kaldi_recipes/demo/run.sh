@@ -24,15 +24,7 @@ exec 3>&2 2>run.log
 trap '[[ $? == 0 ]] || { tail -n 20 run.log; echo "$0 failed; see $work/run.log"; } >&3' EXIT
 
 echo "1/7 Recordings and features"
-if [[ -z $sounds ]]; then
-  sounds=$work/sounds
-  for package in asterisk-core-sounds-en asterisk-core-sounds-en-wav; do
-    rm -f "$package"_*.deb
-    apt-get download "$package" >&2
-    dpkg-deb -x "$package"_*.deb "$sounds"
-  done
-fi
-python3 "$recipe/prepare_data.py" "$sounds" corpus
+SOUNDS_ROOT=$sounds "$recipe/corpus.sh"
 printf '%s\n' --sample-frequency=8000 --use-energy=false --dither=0 >corpus/mfcc.conf
 "$recipe/features.sh" corpus data/train train
 cmvn_opts=(--norm-means=true --norm-vars=false)
