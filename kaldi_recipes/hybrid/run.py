@@ -65,7 +65,9 @@ def main() -> None:
         tables = [f"--utt2spk=ark:{args.train}/utt2spk", f"scp:{args.train}/cmvn.scp", f"scp:{args.train}/feats.scp"]
         features = f"ark:{shlex.join(['apply-cmvn', '--norm-means=true', *tables, 'ark:-'])} |"
         run("compute-cmvn-stats", features, out / "global_cmvn")
-        corpus = Corpus(f"{features} apply-cmvn --norm-vars {shlex.quote(str(out / 'global_cmvn'))} ark:- ark:- |", args.alignments)
+        corpus = Corpus(
+            f"{features} apply-cmvn --norm-vars {shlex.quote(str(out / 'global_cmvn'))} ark:- ark:- |", args.alignments
+        )
         pdfs = int(run("am-info", args.transition_model).split("number of pdfs")[1].split()[0])
         counts = np.bincount(corpus.labels, minlength=pdfs) + 0.5
         (out / "ali_train_pdf.counts").write_text(f"[ {' '.join(map(str, counts))} ]\n")

@@ -1,0 +1,64 @@
+"""Run the suites, print their rows as they come, and leave results.md and speed.svg in build/bench."""
+
+import argparse
+import os
+import re
+import subprocess
+from pathlib import Path
+
+from benchmarks.accuracy import accuracy_table
+from benchmarks.report import HEADER, plot
+from benchmarks.suites import ROOT, Bench
+from bridge.kaldi.programs import use_kaldi
+from bridge.kaldi.text import write_lines
+from bridge.model.device import choose_device, usable_cores
+
+SUITES = ("networks", "serving", "transport", "scaling", "jobs", "accuracy")
+
+
+def main() -> None:
+    """With a GPU, parity and the suites that use it are run."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"default: {' '.join(SUITES)}")
+    parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")
+    parser.add_argument("--rounds", type=int, default=3, help="runs of each side; the median counts")
+    parser.add_argument("--seconds", type=float, default=300, help="of speech in a run")
+    args = parser.parse_args()
+    if unknown := set(args.suites) - set(SUITES):
+        parser.error(f"no such suite: {' '.join(unknown)}")
+    choose_device(args.device)
+    use_kaldi()
+    (work := ROOT / "build/bench").mkdir(parents=True, exist_ok=True)
+    os.chdir(work)
+    os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", ORT_DISABLE_TELEMETRY="1")
+    os.environ.update(KALDI_BRIDGE_CACHE=str(work / "cache"), KALDI_BRIDGE_SERVER="")
+
+    bench, rows, lines = Bench(args.device, args.rounds, args.seconds), [], []
+
+    def show(line: str) -> None:
+        lines.append(line)
+        print(line, flush=True)
+
+    show(f"{_machine()}; peak {2e-9 * bench.peak:.0f} GFLOP/s a core; {bench.frames:,} frames a run.\n\n{HEADER}")
+    suites = args.suites or (SUITES if args.device == "cpu" else SUITES[-2:])
+    for row in (row for suite in suites if suite != "accuracy" for row in getattr(bench, suite)()):
+        rows.append(row)
+        show(str(row))
+    for line in ["", *accuracy_table(args.device)] if "accuracy" in suites else []:
+        show(line)
+    write_lines(Path("results.md"), lines)
+    if any(not row.is_cost for row in rows):
+        write_lines(Path("speed.svg"), plot(rows))
+    for scores in work.glob("*.ark"):
+        scores.unlink()
+
+
+def _machine() -> str:
+    cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or ["unknown processor"]
+    # A forced or older BLAS kernel would flatter every ratio, so the report says which one Kaldi got.
+    blas = subprocess.run(["nnet-forward"], capture_output=True, text=True, env=os.environ | {"OPENBLAS_VERBOSE": "2"})
+    kernel = re.findall(r"Core: (\w+)", blas.stderr)
+    return f"{cpu[0]}, {usable_cores()} cores" + "".join(f"; Kaldi on OpenBLAS's {name} kernels" for name in kernel)
+
+
+main()

@@ -1,0 +1,162 @@
+"""Seeded networks of realistic size from Kaldi's own tools, with features and a graph for them."""
+
+import itertools
+import re
+import shutil
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from bridge.api import open_writer
+from bridge.kaldi import programs
+from bridge.kaldi.text import write_lines
+
+BRIDGE = (sys.executable, "-P", "-m", "bridge")
+DIM, IVECTOR_DIM, PERIOD, PDFS = 40, 100, 10, 6016
+_WORDS, _BIGRAMS = 20_000, 400_000
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A command's name and arguments, without the output."""
+
+    program: str
+    arguments: tuple[str, ...]
+    frames: int
+    multiplies: float
+    """For each input frame, with nothing computed twice."""
+
+    def using(self, *options: str) -> "Workload":
+        """The same, with more options."""
+        return Workload(self.program, (*options, *self.arguments), self.frames, self.multiplies)
+
+
+def features(name: str, seconds: float) -> int:
+    """Write `name`.ark, of utterances of 2 to 12 s, and their online i-vectors. Returns the frames."""
+    rng, total = np.random.default_rng(0), 0
+    with open_writer(f"ark,scp:{name}.ark,{name}.scp") as write, open_writer(f"ark:{name}.ivectors") as write_ivectors:
+        while total < 100 * seconds:
+            frames = int(rng.integers(200, 1201))
+            write(f"u{total:08}", rng.standard_normal((frames, DIM), np.float32))
+            write_ivectors(f"u{total:08}", rng.standard_normal((frames // PERIOD + 1, IVECTOR_DIM), np.float32) / 4)
+            total += frames
+    return total
+
+
+def dnn(name: str, sizes: list[int]) -> int:
+    """Write an nnet1 network, and splice.nnet to go in front. Returns its multiplies a frame."""
+    lines = []
+    for inputs, outputs in itertools.pairwise(sizes):
+        spread = f"<ParamStddev> {3 / inputs**0.5} <BiasMean> 0 <BiasRange> 1"
+        lines += [f"<AffineTransform> <InputDim> {inputs} <OutputDim> {outputs} {spread}"]
+        lines += [
+            f"<{'Softmax' if len(lines) == 2 * len(sizes) - 3 else 'Sigmoid'}> <InputDim> {outputs} <OutputDim> {outputs}"
+        ]
+    splice = f"<Splice> <InputDim> {DIM} <OutputDim> {11 * DIM} <BuildVector> -5:5 </BuildVector>"
+    for file, proto in ((name, lines), ("splice.nnet", [splice])):
+        write_lines(Path("proto"), proto)
+        programs.run(["nnet-initialize", "proto", file])
+    write_lines(Path(f"{name}.counts"), [f"[ {' '.join(map(str, range(1, sizes[-1] + 1)))} ]"])
+    return sum(a * b for a, b in itertools.pairwise(sizes))
+
+
+class _Config:
+    """Builds an nnet3 config, and counts multiplies at subsampling 3."""
+
+    def __init__(self, has_ivector: bool) -> None:
+        self.lines = [f"input-node name=input dim={DIM}", *[f"input-node name=ivector dim={IVECTOR_DIM}"] * has_ivector]
+        self.multiplies, self.rate = 0.0, 1.0
+        self.front = (
+            f"Append(Offset(input, -1), input, Offset(input, 1){', ReplaceIndex(ivector, t, 0)' * has_ivector})"
+        )
+        self.front_dim = 3 * DIM + IVECTOR_DIM * has_ivector
+
+    def add(self, kind: str, x: str, settings: str, name: str = "") -> str:
+        name = name or f"n{len(self.lines)}"
+        self.lines += [f"component name={name} type={kind}Component {settings}"]
+        self.lines += [f"component-node name={name} component={name} input={x}"]
+        return name
+
+    def linear(self, x: str, inputs: int, outputs: int, offsets: tuple[int, ...] = (0,), name: str = "") -> str:
+        self.multiplies += inputs * outputs * len(offsets) * self.rate
+        sizes = f"input-dim={inputs} output-dim={outputs} bias-stddev=0.1"
+        if offsets == (0,):
+            return self.add("NaturalGradientAffine", x, sizes, name)
+        return self.add("Tdnn", x, f"{sizes} time-offsets={','.join(map(str, offsets))}")
+
+    def relu(self, x: str, dim: int) -> str:
+        return self.add("BatchNorm", self.add("RectifiedLinear", x, f"dim={dim}"), f"dim={dim}")
+
+    def lstm(self, x: str, inputs: int, cell: int, projection: int) -> str:
+        n = f"lstm{len(self.lines)}"
+        gates = self.linear(f"Append({x}, IfDefined(Offset({n}.r, -3)))", inputs + projection, 4 * cell)
+        step = self.add("LstmNonlinearity", f"Append({gates}, IfDefined(Offset({n}.c, -3)))", f"cell-dim={cell}")
+        self.linear(f"{n}.m", cell, 2 * projection, name=n)
+        for name, source, start, size in (("c", step, 0, cell), ("m", step, cell, cell), ("r", n, 0, projection)):
+            self.lines += [f"dim-range-node name={n}.{name} input-node={source} dim-offset={start} dim={size}"]
+        return n
+
+    def write(self, name: str, output: str) -> float:
+        """Batch-norm gets the statistics of a ReLU of unit noise, since Kaldi invents random ones otherwise."""
+        write_lines(Path("config"), [*self.lines, f"output-node name=output input={output}"])
+
+        def trained(found: re.Match[str]) -> str:
+            size = len(found[1].split())
+            return f"<Count> 1 <StatsMean> [ {'0.4 ' * size}] <StatsVar> [ {'0.7 ' * size}]"
+
+        text = programs.run(["nnet3-init", "--binary=false", "config", "-"])
+        Path("text").write_text(re.sub(r"<Count> 0 <StatsMean>\s+\[([^]]*)\]\s+<StatsVar>\s+\[[^]]*\]", trained, text))
+        programs.run(["nnet3-copy", "text", name])
+        Path("text").unlink()
+        return self.multiplies
+
+
+def tdnnf(name: str, *, has_ivector: bool) -> float:
+    """A TDNN-F of LibriSpeech size: 18M parameters, and 40 frames of context on each side."""
+    c = _Config(has_ivector)
+    x = c.relu(c.linear(c.front, c.front_dim, 1536), 1536)
+    for layer, stride in enumerate([1, 1, 1, 0, *[3] * 12]):
+        narrow = c.linear(x, 1536, 160, tuple(sorted({-stride, 0})))
+        c.rate = 1 / 3 if layer >= 2 else 1
+        wide = c.relu(c.linear(narrow, 160, 1536, tuple(sorted({0, stride}))), 1536)
+        x = c.add("NoOp", f"Sum(Scale(0.75, {x}), {wide})", "dim=1536")
+    x = c.relu(c.linear(c.linear(x, 1536, 256), 256, 1536), 1536)
+    return c.write(name, c.linear(c.add("BatchNorm", c.linear(x, 1536, 256), "dim=256"), 256, PDFS))
+
+
+def tdnn_lstm(name: str) -> float:
+    """A TDNN-LSTM of Switchboard size, with three projected LSTMs."""
+    c = _Config(has_ivector=True)
+    x = c.relu(c.linear(c.relu(c.linear(c.front, c.front_dim, 1024), 1024), 1024, 1024, (-1, 0, 1)), 1024)
+    c.rate = 1 / 3
+    x = c.lstm(c.relu(c.linear(x, 1024, 1024, (-1, 0, 1)), 1024), 1024, 1024, 256)
+    for _ in range(2):
+        x = c.relu(c.linear(c.relu(c.linear(x, 512, 1024, (-3, 0, 3)), 1024), 1024, 1024, (-3, 0, 3)), 1024)
+        x = c.lstm(x, 1024, 1024, 256)
+    return c.write(name, f"Offset({c.linear(x, 512, PDFS)}, 5)")
+
+
+def graph(folder: str) -> None:
+    """A random lexicon and bigram over PDFS units. Words begin and end with few units, as with phones."""
+    rng = np.random.default_rng(0)
+    write_lines(Path("tokens"), (f"{'<blk>' if unit == 0 else f't{unit}'} {unit}" for unit in range(PDFS)))
+    units = (
+        [rng.integers(1, 100), *rng.integers(100, PDFS, rng.integers(2, 7)), rng.integers(1, 40)] for _ in range(_WORDS)
+    )
+    write_lines(Path("lexicon"), (f"w{word} {' '.join(f't{u}' for u in each)}" for word, each in enumerate(units)))
+    write_lines(Path("arpa"), _arpa(rng))
+    shutil.rmtree(folder, ignore_errors=True)
+    programs.run([*BRIDGE, "mkgraph", "--tokens=tokens", "--lexicon=lexicon", "--lm=arpa", folder])
+
+
+def _arpa(rng: np.random.Generator) -> Iterator[str]:
+    zipf = 1 / np.arange(1, _WORDS + 1) / np.log(1.78 * _WORDS)
+    pairs = np.unique(rng.choice(_WORDS, (_BIGRAMS, 2), p=zipf / zipf.sum()), axis=0)
+    yield f"\\data\\\nngram 1={_WORDS + 2}\nngram 2={len(pairs)}\n\\1-grams:\n-99 <s> 0\n-1.5 </s>"
+    yield from (f"{np.log10(p):.3f} w{word} -0.5" for word, p in enumerate(zipf))
+    yield "\\2-grams:"
+    yield from (f"{np.log10(zipf[b]) / 2 - 0.5:.3f} w{a} w{b}" for a, b in pairs)
+    yield "\\end\\"
