@@ -1,6 +1,7 @@
 """Run the suites, print their rows as they come, and leave results.md and speed.svg in build/bench."""
 
 import argparse
+import compileall
 import os
 import re
 import subprocess
@@ -28,6 +29,7 @@ def main() -> None:
         parser.error(f"no such suite: {' '.join(unknown)}")
     choose_device(args.device)
     use_kaldi()
+    compileall.compile_dir(ROOT / "bridge", quiet=1)  # as pip does when it installs a wheel
     (work := ROOT / "build/bench").mkdir(parents=True, exist_ok=True)
     os.chdir(work)
     os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", ORT_DISABLE_TELEMETRY="1")

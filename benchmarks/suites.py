@@ -72,8 +72,10 @@ class Bench:
         online = Workload("nnet3-compute", arguments, self.frames, workloads.tdnnf("online.raw", has_ivector=True))
         yield from self._against_kaldi("TDNN-F, online i-vectors", online, {"": 1.1, "--looped": None})
         chunks = ("--frames-per-chunk=140", "--extra-left-context=50", "--extra-left-context-initial=0")
-        arguments = (*_CHAIN, *_ONLINE, *chunks, "lstm.raw", "ark:feats.ark")
-        lstm = Workload("nnet3-compute", arguments, self.frames, workloads.tdnn_lstm("lstm.raw"))
+        # Kaldi takes a recurrence one frame of one chunk at a time, which is so slow that it gets less speech.
+        frames = workloads.features("few", self.seconds / 6)
+        arguments = (*_CHAIN, "--online-ivectors=ark:few.ivectors", _ONLINE[1], *chunks, "lstm.raw", "ark:few.ark")
+        lstm = Workload("nnet3-compute", arguments, frames, workloads.tdnn_lstm("lstm.raw"))
         yield from self._against_kaldi("TDNN-LSTM, chunks of 140", lstm, {"": 1.1})
 
     def _against_kaldi(self, name: str, work: Workload, targets: dict[str, float | None]) -> Iterator[Row]:

@@ -1,4 +1,4 @@
-"""Replace a file so that readers see the old content or the new, never a part."""
+"""The files that kaldi-bridge writes for itself."""
 
 import os
 from pathlib import Path
@@ -6,8 +6,15 @@ from pathlib import Path
 from bridge.errors import naming
 
 
+def cache_folder() -> Path:
+    """Where converted models and digests are kept. It may not exist yet."""
+    if chosen := os.environ.get("KALDI_BRIDGE_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kaldi-bridge"
+
+
 def replace_file(path: Path, content: bytes) -> None:
-    """Write `content` beside `path`, then rename it into place."""
+    """Readers see the old content or the new, never a part."""
     partial = path.parent / f".{os.urandom(8).hex()}.partial"
     with naming(f"cannot write {path}"):
         try:

@@ -171,3 +171,7 @@ def server(*arguments, listen=None, **kwargs):
             process.address = shell(f'{line}printf %s "$KALDI_BRIDGE_SERVER"').stdout
             assert line.startswith("export ")
             yield process
+
+
+def shared_memory_of(pid):
+    return [path for path in Path(f"/proc/{pid}/fd").iterdir() if "memfd:kaldi-bridge" in os.path.realpath(path)]

@@ -25,6 +25,7 @@ COMMANDS = {
     "info": ("info", "show what a model takes and gives, and how it will be batched"),
     "mkgraph": ("mkgraph", "build the graph and transition model for a CTC model"),
     "decode": ("decode", "decode a data folder to lattices, text, CTM and WER"),
+    "doctor": ("doctor", "check Kaldi, onnxruntime, the GPU, PATH and the server, with remedies"),
     "install-kaldi": ("install_kaldi", "install conda-forge's build of Kaldi into a folder"),
 }
 ALIASES = {

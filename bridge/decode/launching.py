@@ -52,7 +52,9 @@ def run_jobs(jobs: Sequence[Job], launcher: Sequence[str]) -> None:
 def _withdraw(jobs: Sequence[Job]) -> None:
     for job in jobs:
         if not job.collect():
-            shutil.rmtree(job.working, ignore_errors=True)
+            # Renamed first, because a job that is still writing could keep its folder from being removed.
+            with contextlib.suppress(OSError):
+                shutil.rmtree(job.working.rename(job.working.with_suffix(".withdrawn")))
 
 
 def _ranges(jobs: Sequence[Job]) -> list[tuple[int, int]]:

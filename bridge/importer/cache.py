@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from bridge.errors import InputError
-from bridge.files import replace_file
+from bridge.files import cache_folder, replace_file
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ _OURS = re.compile(r"[0-9a-f]{64}-[0-9a-f]{8}\.onnx")
 
 def cached(name: str, build: Callable[[], bytes]) -> bytes:
     """What `build` gives. Of the jobs that ask for `name` at once, one builds and the others wait."""
-    folder, limit, key = _folder(), _limit(), _key(name)
+    folder, limit, key = cache_folder(), _limit(), _key(name)
     if content := _read(folder, key):
         return content
     with contextlib.ExitStack() as stack:
@@ -36,12 +36,6 @@ def cached(name: str, build: Callable[[], bytes]) -> bytes:
             return _store(folder, key, build(), limit)
     # Read with the lock released, so that the jobs that waited do not take turns.
     return _read(folder, key) or build()
-
-
-def _folder() -> Path:
-    if chosen := os.environ.get("KALDI_BRIDGE_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kaldi-bridge"
 
 
 def _limit() -> int:

@@ -48,7 +48,7 @@ def expose_logits(graph: onnx.GraphProto, output: str) -> str:
 
 def prepend(model: onnx.ModelProto, signature: Signature, layer: Layer, input_dim: int) -> onnx.ModelProto:
     """The model with `layer` in front. Its input changes only in having `input_dim` columns."""
-    model = _upgraded(model)
+    model = upgraded(model)
     graph, layout = model.graph, signature.input_layout
     declared = next(value for value in graph.input if value.name == signature.input).type.tensor_type
     g = Graph(f"{_PREFIX}{len(graph.node)}/")
@@ -72,9 +72,14 @@ def prepend(model: onnx.ModelProto, signature: Signature, layer: Layer, input_di
     return model
 
 
-def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
-    opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0)
-    if opset < _OLDEST_OPSET:
+def opset_of(model: onnx.ModelProto) -> int:
+    """The version of the standard operators."""
+    return next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0)
+
+
+def upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model at versions that what `Graph` emits can be added to."""
+    if (opset := opset_of(model)) < _OLDEST_OPSET:
         try:
             model = version_converter.convert_version(model, _OLDEST_OPSET)
         except (RuntimeError, version_converter.ConvertError) as error:

@@ -1,6 +1,7 @@
 """Lower the precision of a graph's matrix products. Only the cache holds the result."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import onnx
@@ -8,23 +9,27 @@ from numpy.typing import NDArray
 from onnx import numpy_helper
 
 from bridge.errors import InputError
-from bridge.importer.graph import Graph, floats
+from bridge.importer.edits import opset_of, upgraded
+from bridge.importer.graph import Graph, floats, ints
 from bridge.model.device import Precision
 
 _CONTRIB = "com.microsoft"
-_BLOCK = 128
+# Seven bits: without VNNI, x86 adds pairs of products in 16 bits, which eight would overflow.
+_LARGEST_WEIGHT = 63
 # Below this, conversions cost more than they save. It also leaves most input layers exact.
 _SMALLEST_SIDE = 64
-_INT8_ACTIVATIONS = 4
+
+Change = Callable[[Graph, str, NDArray[np.float32]], str]
 
 
 def lower_precision(content: bytes, precision: Precision) -> bytes:
     """Products with constant float32 weights are changed; everything between them stays float32."""
-    model = onnx.load_model_from_string(content)
+    model = upgraded(onnx.load_model_from_string(content))
     graphs = list(_graphs(model.graph))
     constants = {constant.name: constant for graph in graphs for constant in graph.initializer}
+    change: Change = functools.partial(_int8, opset=opset_of(model)) if precision == "int8" else _fp16
     changed = sum(
-        _rewrite(graph, f"kaldi_bridge/{precision}/{i}/", constants, precision) for i, graph in enumerate(graphs)
+        _rewrite(graph, f"kaldi_bridge/{precision}/{i}/", constants, change) for i, graph in enumerate(graphs)
     )
     if not changed:
         raise InputError(f"--precision={precision} has nothing to act on: no float32 MatMul or Gemm is large enough")
@@ -36,7 +41,6 @@ def lower_precision(content: bytes, precision: Precision) -> bytes:
                 del graph.initializer[index]
     if precision == "int8" and all(entry.domain != _CONTRIB for entry in model.opset_import):
         model.opset_import.add(domain=_CONTRIB, version=1)
-    model.ir_version = max(model.ir_version, 4)
     return bytes(model.SerializeToString())
 
 
@@ -48,14 +52,14 @@ def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
                 yield from _graphs(attribute.g)
 
 
-def _rewrite(graph: onnx.GraphProto, prefix: str, constants: dict[str, onnx.TensorProto], precision: Precision) -> int:
+def _rewrite(graph: onnx.GraphProto, prefix: str, constants: dict[str, onnx.TensorProto], change: Change) -> int:
     changed = 0
     for index in reversed(range(len(graph.node))):
         node = graph.node[index]
         if (weights := _weights(node, constants)) is None:
             continue
         g = Graph(f"{prefix}{index}/")
-        y = (_int8 if precision == "int8" else _fp16)(g, node.input[0], weights)
+        y = change(g, node.input[0], weights)
         g.rename(g.op("Add", y, node.input[2]) if any(node.input[2:]) else y, node.output[0])
         del graph.node[index]
         for new in reversed(g.proto.node):
@@ -84,11 +88,18 @@ def _fp16(g: Graph, x: str, weights: NDArray[np.float32]) -> str:
     return g.op("Cast", half, to=onnx.TensorProto.FLOAT)
 
 
-def _int8(g: Graph, x: str, weights: NDArray[np.float32]) -> str:
-    """Weights and activations get a scale for each block of one row, so no frame affects another."""
-    inputs, outputs = weights.shape
-    blocks = np.pad(weights.T, ((0, 0), (0, -inputs % _BLOCK))).reshape(outputs, -1, _BLOCK)
-    scales = np.maximum(np.abs(blocks).max(axis=-1), 1e-30) / 127
-    codes = (np.rint(blocks / scales[..., None]) + 128).astype(np.uint8)
-    sizes = {"K": inputs, "N": outputs, "bits": 8, "block_size": _BLOCK}
-    return g.op("MatMulNBits", x, codes, floats(scales), domain=_CONTRIB, accuracy_level=_INT8_ACTIVATIONS, **sizes)
+def _int8(g: Graph, x: str, weights: NDArray[np.float32], opset: int) -> str:
+    """Each frame has a scale of its own. onnxruntime's dynamic quantisation has one for the whole batch."""
+    scales = np.maximum(np.abs(weights).max(axis=0), 1e-30) / _LARGEST_WEIGHT
+    codes, zero = np.rint(weights / scales).astype(np.int8), np.array(128, np.uint8)
+    rows = g.op("Reshape", x, ints(-1, len(weights)))
+    extremes = _along_rows(g, "ReduceMax", rows, opset), g.op("Neg", _along_rows(g, "ReduceMin", rows, opset))
+    steps = g.op("Mul", g.op("Max", *extremes, floats(1e-20)), floats(1 / 127))
+    quantised = g.op("QuantizeLinear", rows, steps, g.op("Expand", zero, g.op("Shape", steps)), axis=0)
+    product = g.op("MatMulIntegerToFloat", quantised, codes, floats(1), floats(scales), zero, domain=_CONTRIB)
+    shape = g.op("Concat", g.slice(g.op("Shape", x), 0, 0, -1), ints(weights.shape[1]), axis=0)
+    return g.op("Reshape", g.op("Mul", product, g.op("Unsqueeze", steps, ints(1))), shape)
+
+
+def _along_rows(g: Graph, kind: str, x: str, opset: int) -> str:
+    return g.op(kind, x, ints(1), keepdims=0) if opset >= 18 else g.op(kind, x, axes=[1], keepdims=0)

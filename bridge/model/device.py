@@ -69,6 +69,14 @@ def cuda_driver() -> ctypes.CDLL:
     return driver
 
 
+def gpu_name(device: Device) -> str:
+    """What the driver calls it."""
+    driver, handle, name = cuda_driver(), ctypes.c_int(), ctypes.create_string_buffer(256)
+    driver.cuDeviceGet(ctypes.byref(handle), device.gpu)
+    driver.cuDeviceGetName(name, len(name), handle)
+    return f"{device} ({name.value.decode(errors='replace')})"
+
+
 def allocate_pinned(device: Device, size: int) -> "ctypes.Array[ctypes.c_char] | None":
     """Host memory that `device` can copy to directly, kept for good; None if the driver has none to give."""
     if device.gpu is None:

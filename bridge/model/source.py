@@ -17,7 +17,8 @@ from bridge.errors import InputError, naming
 from bridge.kaldi.objects import ObjectReader, start_object
 from bridge.kaldi.streams import is_file_name, open_input
 from bridge.model.description import Description
-from bridge.model.outline import DESCRIPTION_KEY, SEAL_KEY, read_outline, seal
+from bridge.model.digests import remembered, stamp
+from bridge.model.outline import DESCRIPTION_KEY, SEAL_KEY, Outline, read_outline, seal
 from bridge.model.settings import Settings
 
 _KALDI_START = re.compile(rb"(?:\xef\xbb\xbf)?(?:\0B)?\s*<(/?\w+)>")
@@ -36,9 +37,13 @@ class ModelFile:
         with naming(self.name):
             self._file = stack.enter_context(self.path.open("rb") if self.path else _spool(rxfilename))
             self.format = self._format()
-            if self.format == "onnx":
-                self._read_outline()
-            self.digest = self._digest()
+            outline = self._read_outline() if self.format == "onnx" else Outline()
+            self._stamp = self._take_stamp()
+            self.digest = remembered("content", self._stamp, self._digest)
+            if DESCRIPTION_KEY in outline.metadata:
+                self.description = Description.from_json(outline.metadata[DESCRIPTION_KEY])
+                found = remembered("seal", self._stamp, lambda: seal(self._file, outline))
+                self.is_sealed = outline.metadata.get(SEAL_KEY) == found
 
     @contextmanager
     def reading(self) -> Iterator[io.BufferedReader]:
@@ -46,7 +51,7 @@ class ModelFile:
         with naming(self.name):
             self._file.seek(0)
             yield cast(io.BufferedReader, self._file)
-            if self._digest() != self.digest:
+            if (self._stamp is None or self._stamp != self._take_stamp()) and self._digest() != self.digest:
                 raise InputError("the file changed while it was in use")
 
     @contextmanager
@@ -71,7 +76,7 @@ class ModelFile:
         self.has_transition_model = found[1] == b"TransitionModel"
         return "nnet3" if found[1] in (b"Nnet3", b"TransitionModel") else "nnet1"
 
-    def _read_outline(self) -> None:
+    def _read_outline(self) -> Outline:
         outline = read_outline(self._file)
         for name in sorted(outline.data_files):
             if not self.path:
@@ -81,9 +86,10 @@ class ModelFile:
             if not (data_file := self.path.parent / name).is_file():
                 raise InputError(f"its weights are in {data_file}, which is missing")
             self.data_files.append(data_file)
-        if DESCRIPTION_KEY in outline.metadata:
-            self.description = Description.from_json(outline.metadata[DESCRIPTION_KEY])
-            self.is_sealed = outline.metadata.get(SEAL_KEY) == seal(self._file, outline)
+        return outline
+
+    def _take_stamp(self) -> str | None:
+        return stamp([os.fstat(self._file.fileno()), *map(os.stat, self.data_files)]) if self.path else None
 
     def _digest(self) -> str:
         self._file.seek(0)

@@ -11,13 +11,17 @@ from bridge.importer.nnet3.ir import Edge, Node, Weights
 
 # How many nodes read each node.
 Readers = Counter[Node]
+# Deferred scales multiply up from layer to layer. This keeps the sums well inside float16's range.
+_LEAST_DEFERRED = 1 / 32
 
 
 def fold(output: Node) -> None:
     """Fold scales, batch-norms and fixed affines into their neighbours, and lift work out of recurrences."""
     _check_no_empty_cycle(output)
-    for rules in ((_narrow_columns, _absorb_inputs), (_absorb_scale,), (_absorb_linear,)):
-        _rewrite(output, (_skip_copies, *rules))
+    _rewrite(output, (_skip_copies, _narrow_columns, _absorb_inputs))
+    _defer_scales(output)
+    _rewrite(output, (_skip_copies, _absorb_scale))
+    _rewrite(output, (_skip_copies, _absorb_linear))
     for group in ir.groups(output):
         for node in group if ir.is_recurrent(group) else []:
             _lift(node, set(group))
@@ -126,6 +130,24 @@ def _absorb_into_mix(node: Node, mix: ir.Mix) -> bool:
             (node.inputs[index],) = _through(edge)
             changed = True
     return changed
+
+
+def _defer_scales(output: Node) -> None:
+    """A residual sum a * x + y + b becomes x + y / a, and its readers take over the a and the b."""
+    nodes = [group[0] for group in ir.groups(output) if not ir.is_recurrent(group)]
+    readers: dict[Node, list[Node]] = {}
+    for node in (node for group in ir.groups(output) for node in group):
+        for edge in node.inputs:
+            readers.setdefault(edge.node, []).append(node)
+    for node in nodes:
+        is_absorbed = node in readers and all(isinstance(r.op, ir.Linear | ir.Mix) for r in readers[node])
+        if not isinstance(mix := node.op, ir.Mix) or len(node.inputs) < 2 or not is_absorbed:
+            continue
+        common = next((s[0] for s in mix.scales if (s == s[0]).all() and _LEAST_DEFERRED <= s[0] < 1), 1.0)
+        total = ir.make(ir.Mix([scale / common for scale in mix.scales], np.zeros(node.dim)), node.dim, *node.inputs)
+        node.op, node.inputs = ir.Mix([np.full(node.dim, common)], mix.shift), [total]
+        for reader in readers[node]:
+            _absorb_inputs(reader, Readers())
 
 
 def _absorb_scale(node: Node, readers: Readers) -> bool:

@@ -1,0 +1,68 @@
+"""Fuzz a parser with atheris: fuzz.py tables|scp|models|requests [libFuzzer options]
+
+Anything but a BridgeError is a finding, and so is a hang or a large allocation. Kaldi must be on PATH,
+for the seeds. Findings become cases in tests/test_fuzz_findings.py.
+"""
+
+import logging
+import os
+import random
+import sys
+import tempfile
+from pathlib import Path
+
+import atheris
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+with atheris.instrument_imports(include=["bridge"], exclude=["bridge.rpc.generated"]):
+    import parsers
+
+from support import dnn, layer, nnet1, nnet3, onnx_model, random_table, run, splice, write_table  # noqa: E402
+
+
+def seeds(target):
+    """Well-formed inputs to start from."""
+    write_table("ark,scp:a.ark,a.scp", random_table([2, 9], 3))
+    if target == "tables":
+        for options in (["--compress"], ["--compress", "--compression-method=5"], []):
+            for kind in ("ark", "ark,t"):
+                run("copy-feats", *options, "ark:a.ark", f"{kind}:b.ark")
+                yield Path("b.ark").read_bytes()
+        yield b"a \0B\4\1\0\0\0\4\7\0\0\0b 1 2\nv \0BFV \4\1\0\0\0\0\0\0\0"
+    if target == "scp":
+        yield Path("a.scp").read_bytes() + b"r a.ark:5[0:1,1:2]\n"
+    if target == "models":
+        from test_nnet3_import import EACH, INPUT, gru, lstm, odd_recurrence, output, spliced
+
+        for binary in (True, False):
+            yield dnn("m", 2, 2, binary=binary).read_bytes()
+            yield nnet1("n", splice(2, [-1, 1]), ("LstmProjected", 4, 2, "<CellDim> 2"), binary=binary).read_bytes()
+            pooling = ("MaxPoolingComponent", 4, 2, "<PoolSize> 2 <PoolStep> 2 <PoolStride> 1")
+            convolution = ("ConvolutionalComponent", 2, 2, "<PatchDim> 1 <PatchStep> 1 <PatchStride> 2")
+            parallel = ("ParallelComponent", 4, 4, "<NestedNnetFilename> m n </NestedNnetFilename>")
+            yield nnet1(
+                "p", parallel, pooling, convolution, ("Copy", 2, 1, "<ReadVector> [ 2 ]"), binary=binary
+            ).read_bytes()
+            for kind, settings in EACH:
+                yield nnet3(
+                    "m", INPUT + layer("c", kind, "input", settings) + output("Append(c, input)"), binary=binary
+                ).read_bytes()
+        for family in (gru, lstm, odd_recurrence, spliced):
+            yield nnet3("m", INPUT + family("n", "input", random.Random(0)) + output("n")).read_bytes()
+        yield onnx_model("m", "(float[T,2] x) => (float[T,2] y) { y = Softmax(x) }").read_bytes()
+    if target == "requests":
+        yield from parsers.sample_requests()
+
+
+target, *options = sys.argv[1:]
+findings = Path.cwd()
+logging.disable(logging.CRITICAL)
+with tempfile.TemporaryDirectory() as scratch:
+    os.chdir(scratch)
+    os.environ["KALDI_BRIDGE_CACHE"] = scratch
+    Path("corpus").mkdir()
+    for number, seed in enumerate(seeds(target)):
+        Path("corpus", str(number)).write_bytes(seed)
+    limits = ["-timeout=10", "-rss_limit_mb=1500", "-max_len=16384", f"-artifact_prefix={findings}/{target}-"]
+    atheris.Setup([sys.argv[0], "corpus", *limits, *options], parsers.TARGETS[target]())
+    atheris.Fuzz()

@@ -1,0 +1,85 @@
+"""Keep a server busy with good, bad, stalled and killed clients: soak.py [MINUTES]
+
+It prints the server's memory, descriptors and shared memory as it goes, and fails if they grow.
+"""
+
+import itertools
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from bridge.api import BridgeError, Client, Utterance
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from support import (
+    BRIDGE,
+    assert_same,
+    dnn,
+    outputs,
+    random_table,
+    running,
+    server,
+    shared_memory_of,
+    wait_for,
+    write_table,
+)
+
+
+def usage(pid):
+    megabytes = int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") // 2**20
+    return megabytes, len(os.listdir(f"/proc/{pid}/fd")), Path(f"/proc/{pid}/maps").read_text().count("memfd:kaldi")
+
+
+def work(seed):
+    rng, count = random.Random(seed), 0
+    while time.monotonic() < deadline:
+        keys, fate = rng.sample(list(table), 6), rng.choice(["good"] * 12 + ["bad", "left"] * 3 + ["killed"])
+        count += 1
+        if fate == "killed":
+            command = [BRIDGE, "nnet-forward", f"--server={served.address}", "net", "ark:feats", "ark:-"]
+            with running(*command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+                process.stdout.read(rng.randrange(1, 10**7))
+                time.sleep(rng.random())
+            continue
+        with Client(served.address, shared_memory=rng.random() < 0.7) as client:
+            utterances = [Utterance(key, table[key]) for key in keys]
+            utterances += [Utterance("bad", np.full((9, 6), np.nan, np.float32))] * (fate == "bad")
+            results = itertools.islice(client.model().forward(utterances), 2 if fate == "left" else None)
+            try:
+                for key, result in results:
+                    assert_same({key: result}, {key: expected[key]})
+            except BridgeError:
+                assert fate == "bad"
+    return count
+
+
+seconds = 60 * float(sys.argv[1] if sys.argv[1:] else 10)
+with tempfile.TemporaryDirectory() as scratch:
+    os.chdir(scratch)
+    table = random_table(np.random.default_rng(0).integers(1, 1200, 60), 6)
+    expected = outputs("nnet-forward", dnn("net", pdfs=1000), write_table("ark:feats", table))
+    with server("net", stderr=subprocess.DEVNULL) as served, ThreadPoolExecutor(16) as threads:
+        _, idle_descriptors, _ = usage(served.pid)
+        deadline, memory = time.monotonic() + seconds, []
+        streams = threads.map(work, range(16))
+        while time.monotonic() < deadline:
+            time.sleep(seconds / 200)
+            memory.append(usage(served.pid)[0])
+            if len(memory) % 20 == 0:
+                print("{} MB, {} descriptors, {} rings".format(*usage(served.pid)), flush=True)
+        print(f"{sum(streams)} streams")
+        wait_for(lambda: usage(served.pid)[1:] == (idle_descriptors, 0) and not shared_memory_of(served.pid))
+        quarter = len(memory) // 4
+        second, last = statistics.median(memory[quarter : 2 * quarter]), statistics.median(memory[-quarter:])
+        print(
+            f"median {second} MB in the second quarter and {last} MB in the last; {idle_descriptors} descriptors before and after"
+        )
+        assert last <= 1.05 * second
