@@ -58,6 +58,9 @@ class Job:
 
     def collect(self) -> bool:
         """Whether it has finished and its lattices are intact. If they are not in place yet, they are moved."""
+        # Listing makes NFS look again; it may remember for a minute that a name was not there.
+        if self.done not in self.done.parent.glob("done-*"):
+            return False
         fresh, stamp = self.done / "lat.gz", self.done / "lat.stamp"
         if fresh.exists():
             write_lines(stamp, [_size_and_time(fresh)])

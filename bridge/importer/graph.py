@@ -10,13 +10,27 @@ from numpy.typing import ArrayLike, NDArray
 from onnx import helper, numpy_helper
 
 from bridge import __version__
+from bridge.errors import InputError
 
 # Pinned, because the newest onnx writes versions that onnxruntime does not read yet.
 OPSET = 17
 IR_VERSION = 8
 END = np.iinfo(np.int64).max
 
+# Far above any real network. A damaged size must not make us build huge tables or millions of operators.
+MAX_COLUMNS = 1 << 20
+MAX_PARTS = 4096
+MAX_TABLE = 1 << 23
+MAX_OFFSET = 10_000
+
 Operand = str | NDArray[Any]
+
+
+def at_most(limit: int, count: int, what: str) -> int:
+    """`count`, if it is within one of the limits above."""
+    if count > limit:
+        raise InputError(f"expected at most {limit} {what}, found {count}")
+    return count
 
 
 def ints(*values: int) -> NDArray[np.int64]:
@@ -96,6 +110,7 @@ class Graph:
 
     def max_of_columns(self, x: str, pools: NDArray[np.int64]) -> str:
         """For each row of `pools`, the largest of the columns that it lists."""
+        at_most(MAX_PARTS, pools.shape[1], "columns in a pool")
         return self.op("Max", *(self.op("Gather", x, np.array(columns), axis=-1) for columns in pools.T))
 
     def distinct(self, values: Sequence[str]) -> list[str]:

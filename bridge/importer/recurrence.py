@@ -52,6 +52,6 @@ def lstm_step(
 
     kept = g.op("Mul", gate(1, gates[1], last_cell), last_cell)
     cell = g.op("Add", kept, g.op("Mul", gate(0, gates[0], last_cell), g.op("Tanh", gates[2])))
-    if clip > 0:
+    if 0 < clip < 1e38:
         cell = g.op("Clip", cell, floats(-clip), floats(clip))
     return cell, g.op("Mul", gate(2, gates[3], cell), g.op("Tanh", cell))

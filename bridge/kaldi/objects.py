@@ -116,7 +116,10 @@ class ObjectReader:
     def integers(self, per_item: int = 1) -> list[int]:
         """A list of 32-bit integers; a list of pairs, flattened, with `per_item` 2."""
         if not self.binary:
-            return [int(value) for value in _parse(self._bracketed("list").replace(b",", b" ").split(), np.int32)]
+            words = self._bracketed("list").replace(b",", b" ").split()
+            if len(words) % per_item:
+                raise InputError(f"expected groups of {per_item} integers, found {len(words)} in all")
+            return [int(value) for value in _parse(words, np.int32)]
         if (count := self.integer()) < 0:
             raise InputError(f"expected a length, found {count}")
         return [int(value) for value in np.frombuffer(self.read(4 * count * per_item), "<i4")]

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bridge.errors import InputError
+from bridge.importer.graph import MAX_TABLE, at_most
 from bridge.model.calling import make_feed, stack, unstack
 from bridge.model.description import Description, OutputKind, Signature
 from bridge.model.session import Session
@@ -25,6 +26,7 @@ _TOLERANCE = 2e-4
 
 def noise(frames: int, dim: int, scale: float = 1.0) -> Frames:
     """Features that differ with their length and scale, and never between runs."""
+    at_most(MAX_TABLE, frames * dim, "values in a trial input")
     rng = np.random.default_rng([frames, round(scale * 100)])
     return (scale * (rng.standard_normal((frames, dim)) + rng.standard_normal(dim) / 2)).astype(np.float32)
 

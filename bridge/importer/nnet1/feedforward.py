@@ -2,10 +2,8 @@
 
 from collections.abc import Callable
 
-from bridge.importer.graph import END, Graph, floats, ints
+from bridge.importer.graph import END, MAX_OFFSET, Graph, floats, ints
 from bridge.importer.nnet1.layer import Body, Layer
-
-_MAX_OFFSET = 10_000
 
 
 def _affine(body: Body) -> Layer:
@@ -90,7 +88,7 @@ def _copy(body: Body) -> Layer:
 def _splice(body: Body) -> Layer:
     offsets = body.reader.integers()
     body.require(len(offsets) * body.input_dim == body.output_dim, "an offset for each copy of the input")
-    body.require(max(map(abs, offsets)) <= _MAX_OFFSET, f"offsets of at most {_MAX_OFFSET} frames")
+    body.require(max(map(abs, offsets)) <= MAX_OFFSET, f"offsets of at most {MAX_OFFSET} frames")
     return splice_layer(offsets)
 
 

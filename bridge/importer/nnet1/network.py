@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bridge.errors import InputError, UnsupportedModelError, naming
-from bridge.importer.graph import Graph
+from bridge.importer.graph import MAX_COLUMNS, Graph, at_most
 from bridge.importer.nnet1 import feedforward, patches, recurrent
 from bridge.importer.nnet1.layer import Body, Layer
 from bridge.kaldi.objects import ObjectReader
@@ -42,6 +42,7 @@ def read_network(reader: ObjectReader) -> Network:
         with naming(f"component {len(layers) + 1}, {marker[:40]}"):
             name = _component_name(marker)
             outputs, inputs = reader.integer(), reader.integer()
+            at_most(MAX_COLUMNS, max(inputs, outputs), "columns")
             if min(inputs, outputs) < 1 or (layers and inputs != output_dim):
                 raise InputError(f"it maps {inputs} columns to {outputs}, after a layer of {output_dim}")
             layers.append(COMPONENTS[name](Body(reader, inputs, outputs)))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bridge.errors import InputError, UnsupportedModelError
-from bridge.importer.graph import Graph, floats, ints
+from bridge.importer.graph import MAX_PARTS, MAX_TABLE, Graph, at_most, floats, ints
 from bridge.importer.nnet3 import cells, ir, windows
 from bridge.importer.nnet3.ir import Edge
 from bridge.importer.nnet3.reading import Component
@@ -50,7 +50,7 @@ def _block_affine(c: Component, x: Edge) -> Edge:
     if "NumRepeats" in c.fields:
         blocks = [(weights, bias)] * c.integer("NumRepeats")
     else:
-        count = c.integer("NumBlocks")
+        count = at_most(MAX_PARTS, c.integer("NumBlocks"), "blocks")
         blocks = list(zip(np.array_split(weights, count), np.array_split(bias, count), strict=True))
     parts = ir.split(x, *[weights.shape[1]] * len(blocks))
     return ir.concat([ir.linear(part, *block) for part, block in zip(parts, blocks, strict=True)])
@@ -104,8 +104,9 @@ def _sum_block(c: Component, x: Edge) -> Edge:
 
 def _sum_group(c: Component, x: Edge) -> Edge:
     sizes = c.integers("Sizes")
-    if min(sizes) < 1:
+    if min(sizes, default=0) < 1:
         raise InputError("expected group sizes above 0")
+    at_most(MAX_TABLE, len(sizes) * max(sizes), "columns in groups")
     # Ragged groups are filled out with a column of zeros.
     starts, steps = np.cumsum([0, *sizes[:-1]])[:, None], np.arange(max(sizes))
     columns = np.where(steps < np.array(sizes)[:, None], starts + steps, x.dim).astype(np.int64)

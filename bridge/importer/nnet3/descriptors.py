@@ -8,12 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from bridge.errors import InputError, UnsupportedModelError
+from bridge.importer.graph import MAX_COLUMNS, MAX_OFFSET
 from bridge.importer.nnet3 import ir
 from bridge.importer.nnet3.ir import Edge
 
 _MAX_DEPTH = 100
-_MAX_OFFSET = 10_000
-_MAX_CONST_DIM = 1 << 20
 # For each function: d is a descriptor, n a number, w a word; * repeats and ? is optional.
 _ARGUMENTS = {
     "Append": "dd*", "Sum": "dd*", "Switch": "dd*", "Failover": "dd", "IfDefined": "d", "Offset": "dnn?",
@@ -96,9 +95,9 @@ def lower(term: Term, node: Callable[[str], Edge]) -> Edge:
         case "Scale", (scale,):
             return ir.scaled(parts[0], scale)
         case "Const", (value, columns):
-            return ir.constant(np.full(_integer(columns, 1, _MAX_CONST_DIM), value))
+            return ir.constant(np.full(_integer(columns, 1, MAX_COLUMNS), value))
         case "Offset", (frames,) | (frames, 0):
-            return parts[0].shifted(_integer(frames, -_MAX_OFFSET))
+            return parts[0].shifted(_integer(frames, -MAX_OFFSET))
         case "Round", (modulus,):
             return ir.make(ir.Round(_integer(modulus, 1)), parts[0].dim, parts[0])
         case "IfDefined" | "Failover", _:
@@ -111,7 +110,7 @@ def lower(term: Term, node: Callable[[str], Edge]) -> Edge:
     return node(term.head)
 
 
-def _integer(value: float, least: int, most: int = _MAX_OFFSET) -> int:
+def _integer(value: float, least: int, most: int = MAX_OFFSET) -> int:
     if value != int(value) or not least <= value <= most:
         raise InputError(f"expected a whole number from {least} to {most} in a descriptor, found {value:g}")
     return int(value)

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from bridge.errors import InputError, naming
+from bridge.importer.graph import MAX_COLUMNS
 from bridge.kaldi.objects import Array, ObjectReader
 from bridge.kaldi.text import to_text
 
 # In binary these look like a lone integer until one knows better.
 _INTEGER_LISTS = ("ColumnMap", "RequiredTimeOffsets", "Sizes", "TimeOffsets")
-_MAX_DIM = 1 << 24
 _MAX_NESTING = 10
 
 # A binary number stays bytes, because only its user knows whether it is an integer.
@@ -31,8 +31,8 @@ class Component:
         """A size or count."""
         if default is not None and name not in self.fields:
             return default
-        if not least <= (value := self._number(name, "<i")) <= _MAX_DIM or value != int(value):
-            raise InputError(f"<{name}> is {value}: expected a whole number from {least}")
+        if not least <= (value := self._number(name, "<i")) <= MAX_COLUMNS or value != int(value):
+            raise InputError(f"<{name}> is {value}: expected a whole number from {least} to {MAX_COLUMNS}")
         return int(value)
 
     def real(self, name: str, default: float | None = None) -> float:
@@ -92,8 +92,8 @@ class NodeLine:
 
     def integer(self, name: str, least: int = 1) -> int:
         """A size or offset."""
-        if not re.fullmatch(r"[0-9]{1,7}", self[name]) or int(self[name]) < least:
-            raise InputError(f"{name}={self[name]}: expected a whole number from {least}")
+        if not re.fullmatch(r"[0-9]{1,7}", self[name]) or not least <= int(self[name]) <= MAX_COLUMNS:
+            raise InputError(f"{name}={self[name]}: expected a whole number from {least} to {MAX_COLUMNS}")
         return int(self[name])
 
 

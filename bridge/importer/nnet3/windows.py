@@ -7,12 +7,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from bridge.errors import InputError
-from bridge.importer.graph import Graph, floats, ints
+from bridge.importer.graph import MAX_OFFSET, MAX_PARTS, MAX_TABLE, Graph, at_most, floats, ints
 from bridge.importer.nnet3 import ir
 from bridge.importer.nnet3.ir import Edge
 from bridge.importer.nnet3.reading import Component
 
-_MAX_OFFSET = 10_000
 _YZX = 0
 
 
@@ -29,6 +28,7 @@ def time_height_convolution(c: Component, x: Edge) -> Edge:
     if weights.shape != (len(bias), len(times) * filters_in):
         raise InputError(f"expected weights of size {len(bias)}x{len(times) * filters_in}, found {weights.shape}")
     distinct, required = sorted(set(times)), c.integers("RequiredTimeOffsets")
+    at_most(MAX_TABLE, c.integer("HeightOut") * len(heights), "taps")
     wanted = np.arange(c.integer("HeightOut"))[:, None] * c.integer("HeightSubsampleOut") + heights
     rows = np.where(
         (wanted >= 0) & (wanted < height),
@@ -58,7 +58,7 @@ def attention(c: Component, x: Edge) -> Edge:
     least, most = (c.integer(f"Num{side}InputsRequired", least=0) for side in ("Left", "Right"))
     stride, key_scale, shows_weights = c.integer("TimeStride"), c.real("KeyScale"), c.flag("OutputContext")
     _checked([-left * stride, right * stride])
-    context, memory_dim = left + 1 + right, key_dim + value_dim
+    context, memory_dim = at_most(MAX_PARTS, left + 1 + right, "frames of context"), key_dim + value_dim
 
     def emit(g: Graph, frame: str, *memories: str) -> str:
         _, query, position = g.split(g.regroup(frame, heads, -1), [memory_dim, key_dim, context])
@@ -106,8 +106,8 @@ def _tap(x: Edge, offset: int, is_required: bool) -> Edge:
 
 
 def _checked(offsets: list[int]) -> list[int]:
-    if not offsets or max(map(abs, offsets)) > _MAX_OFFSET:
-        raise InputError(f"expected time offsets of at most {_MAX_OFFSET} frames")
+    if not offsets or max(map(abs, offsets)) > MAX_OFFSET:
+        raise InputError(f"expected time offsets of at most {MAX_OFFSET} frames")
     return offsets
 
 
@@ -120,4 +120,5 @@ def _patches(columns: NDArray[np.int64], sizes: list[int], steps: list[int]) -> 
     if any(size > length for size, length in zip(sizes, columns.shape, strict=True)):
         raise InputError(f"a window of {sizes} does not fit an input of {list(columns.shape)}")
     view = sliding_window_view(columns, tuple(sizes))[:: steps[0], :: steps[1], :: steps[2]]
+    at_most(MAX_TABLE, view.size, "taps")
     return view.reshape(-1, math.prod(sizes))

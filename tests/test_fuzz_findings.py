@@ -1,0 +1,38 @@
+"""What tests/stress/fuzz.py, and setting each number of a model to extremes, have found."""
+
+import pytest
+
+import parsers
+from support import layer, nnet1, nnet3
+
+CONVOLUTION = (
+    "input-x-dim=2 input-y-dim=3 input-z-dim=2 filt-x-dim=1 filt-y-dim=2 filt-x-step=1 filt-y-step=1 num-filters=3"
+)
+TIME_HEIGHT = "num-filters-in=2 num-filters-out=3 height-in=6 height-out=6 height-offsets=0 time-offsets=0,1"
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "old", "new", "message"),
+    [
+        ("Convolution", CONVOLUTION, b"<InputXDim> 2", b"<InputXDim> 16776962", "expected a whole number from 1 to"),
+        ("Convolution", CONVOLUTION, b"<InputXDim> 2", b"<InputXDim> 1000000", "expected at most 1048576 columns"),
+        ("TimeHeightConvolution", TIME_HEIGHT, b"[ 0,0 1,0 ]", b"[ ,0 1,0 ]", "expected groups of 2 integers"),
+    ],
+)
+def test_damaged_sizes(kind, settings, old, new, message):
+    config = f"input-node name=input dim=12\n{layer('c', kind, 'input', settings)}output-node name=output input=c\n"
+    (error,) = parsers.model(nnet3("net", config, binary=False).read_bytes().replace(old, new))
+    assert message in error
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_cell_clip_beyond_float32():
+    content = nnet1("net", ("LstmProjected", 2, 2, "<CellDim> 2"), binary=False).read_bytes()
+    assert b"<CellClip> 50" in content
+    assert parsers.model(content.replace(b"<CellClip> 50", b"<CellClip> 1e39")) == []
+
+
+def test_the_fuzzers_request_seed_is_served_and_its_cuts_are_refused():
+    serve, (seed,) = parsers.requests(), parsers.sample_requests()
+    assert serve(seed) == []
+    assert serve(seed[2 + seed[0] :]) == ["expected a setup as the next message, found block"]
