@@ -34,7 +34,7 @@ def plot(rows: Sequence[Row]) -> Iterator[str]:
     rows = [row for row in rows if not row.is_cost]
     left, step = 400, 24
     scale, height = 340 / max(max(row.value, row.target or 1) for row in rows), step * len(rows) + 12
-    yield f'<svg xmlns="http://www.w3.org/2000/svg" width="800" height="{height}" font-family="sans-serif" font-size="13">'
+    yield f'<svg xmlns="http://www.w3.org/2000/svg" width="800" height="{height}" style="font: 13px sans-serif">'
     yield '<rect width="100%" height="100%" fill="white"/>'
     for index, row in enumerate(rows):
         y, end = 8 + step * index, left + scale * max(row.value, row.target or 0)

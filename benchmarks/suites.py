@@ -68,7 +68,7 @@ class Bench:
         yield from self._against_kaldi("DNN", self.dnn, {"": 1.0, "--precision=int8": 2.0})
         yield from self._against_kaldi("TDNN-F, default chunks", self.tdnnf, {"": 2.5, "--precision=int8": 4.0})
         yield from self._against_kaldi("TDNN-F, chunks of 150", self.tdnnf.using("--frames-per-chunk=150"), {"": 1.5})
-        arguments = (*_CHAIN, *_ONLINE, "online.raw", "ark:feats.ark")
+        arguments: tuple[str, ...] = (*_CHAIN, *_ONLINE, "online.raw", "ark:feats.ark")
         online = Workload("nnet3-compute", arguments, self.frames, workloads.tdnnf("online.raw", has_ivector=True))
         yield from self._against_kaldi("TDNN-F, online i-vectors", online, {"": 1.1, "--looped": None})
         chunks = ("--frames-per-chunk=140", "--extra-left-context=50", "--extra-left-context-initial=0")
@@ -211,7 +211,10 @@ class Bench:
         paths = [read_map(f"cat {side}.*.int |", allow_empty=True) for side in ("ours", "kaldi")]
         same = sum(paths[0].get(key) == path for key, path in paths[1].items())
         arcs = int(re.findall(r"# of arcs +(\d+)", programs.run(["fstinfo", "graph/HCLG.fst"]))[0])
-        details = f"{served.seconds:.1f} against {stock.seconds:.1f} s; {same} of {len(paths[1])} best paths the same; {arcs / 1e6:.1f}M arcs"
+        details = (
+            f"{served.seconds:.1f} against {stock.seconds:.1f} s; {same} of {len(paths[1])} best paths the "
+            f"same; {arcs / 1e6:.1f}M arcs"
+        )
         yield Row(f"{name}: whole decode, against stock Kaldi", stock.seconds / served.seconds, None, details)
         details = f"{served.seconds:.1f} against {alone.seconds:.1f} s"
         yield Row(
@@ -224,4 +227,5 @@ class Bench:
 
 
 def _costs(cost: Cost, theirs: Cost) -> str:
-    return f"{cost.cpu_seconds:.1f} against {theirs.cpu_seconds:.1f} CPU s; {cost.megabytes:.0f} against {theirs.megabytes:.0f} MB"
+    seconds = f"{cost.cpu_seconds:.1f} against {theirs.cpu_seconds:.1f} CPU s"
+    return f"{seconds}; {cost.megabytes:.0f} against {theirs.megabytes:.0f} MB"

@@ -53,7 +53,8 @@ def dnn(name: str, sizes: list[int]) -> int:
         spread = f"<ParamStddev> {3 / inputs**0.5} <BiasMean> 0 <BiasRange> 1"
         lines += [f"<AffineTransform> <InputDim> {inputs} <OutputDim> {outputs} {spread}"]
         lines += [
-            f"<{'Softmax' if len(lines) == 2 * len(sizes) - 3 else 'Sigmoid'}> <InputDim> {outputs} <OutputDim> {outputs}"
+            f"<{'Softmax' if len(lines) == 2 * len(sizes) - 3 else 'Sigmoid'}> <InputDim> {outputs} <OutputDim> "
+            f"{outputs}"
         ]
     splice = f"<Splice> <InputDim> {DIM} <OutputDim> {11 * DIM} <BuildVector> -5:5 </BuildVector>"
     for file, proto in ((name, lines), ("splice.nnet", [splice])):

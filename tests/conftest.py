@@ -25,7 +25,7 @@ def environment(tmp_path_factory):
     os.environ["KALDI_BRIDGE_SERVER_WAIT"] = "1"
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    # The same tests hold on a machine with a GPU: tests/test_gpu.py is where it is used.
+    # The tests are the same on a machine with a GPU; `make bench DEVICE=cuda` is what checks that.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 

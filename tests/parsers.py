@@ -98,7 +98,8 @@ def requests():
         try:
             list(service.ForwardStream(iter(messages), Context()))
         except Refusal as refusal:
-            assert refusal.args[0] != grpc.StatusCode.ABORTED, refusal
+            if refusal.args[0] == grpc.StatusCode.ABORTED:  # the code for a bug
+                raise
             return [refusal.args[1]]
         return []
 

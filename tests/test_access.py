@@ -62,6 +62,7 @@ def test_only_health_is_answered_without_the_token(expected):
             health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
             assert health.status == health.SERVING
         client = ["nnet-forward", f"--server={served.address}", "--tls-ca=server.pem", "net", FEATS]
+        assert "--tls-ca" in refused("nnet-forward", f"--server={served.address}", "net", FEATS, "ark:-")
         assert "token is missing or wrong" in refused(*client, "ark:-")
         assert_same(outputs(BRIDGE, *client, env={"KALDI_BRIDGE_TOKEN": TOKEN}), expected)
         report = bridge("status", f"--server={served.address}", "--tls-ca=server.pem", "--token-file=token").stdout

@@ -81,7 +81,8 @@ def test_words_and_their_times(kind):
     ctm = [line.split() for line in Path("out/ctm").read_text().splitlines()]
     assert [(key, round(float(a) * 50), round((float(a) + float(d)) * 50), word) for key, _, a, d, word in ctm] == times
     aligned = shell(
-        "lattice-align-words graph/phones/word_boundary.int graph/final.mdl 'ark:gunzip -c out/lat.*.gz |' ark:/dev/null"
+        "lattice-align-words graph/phones/word_boundary.int graph/final.mdl 'ark:gunzip -c out/lat.*.gz |' "
+        "ark:/dev/null"
     )
     assert "Successfully aligned 4 lattices; 0 had errors" in aligned.stderr
 

@@ -15,9 +15,10 @@ DECODE = ["decode", "--model", "exp", "--graph", "graph", "--data", "data", "--o
 PIPELINE = """set -o pipefail
 nnet-forward --no-softmax=true --prior-scale=1.0 --feature-transform=exp/final.feature_transform \
   --class-frame-counts=exp/ali_train_pdf.counts --use-gpu=no "$0" \
-  "ark,s,cs:copy-feats scp:data/feats.scp ark:- | apply-cmvn --utt2spk=ark:data/utt2spk scp:data/cmvn.scp ark:- ark:- |" ark:- |
+  "ark,s,cs:copy-feats scp:data/feats.scp ark:- | apply-cmvn --utt2spk=ark:data/utt2spk scp:data/cmvn.scp ark:-
+     ark:- |" ark:- |
 latgen-faster-mapped --max-active=7000 --beam=13 --lattice-beam=8 --acoustic-scale=0.1 --allow-partial=true \
-  exp/final.mdl graph/HCLG.fst ark:- ark:/dev/null ark,t:-"""  # noqa: E501
+  exp/final.mdl graph/HCLG.fst ark:- ark:/dev/null ark,t:-"""
 
 
 @pytest.fixture
@@ -97,6 +98,7 @@ def test_odd_names_and_files_as_people_save_them(few):
     for name in ("data/feats.scp", "data/text", "data/utt2spk", "data/cmvn.scp", "exp/cmvn_opts"):
         lines = (odd / name).read_text().splitlines()[::-1]
         (odd / name).write_bytes("\r\n\r\n".join(line.replace(" ", "\t", 1) for line in lines).encode("utf-8-sig"))
+    (odd / "data/text").write_bytes((odd / "data/text").read_bytes().replace(b" ", "\u00a0".encode()))
     names = {"MODEL": "exp", "GRAPH": "graph", "DATA": "data", "OUT": "out"}
     run("make", "-f", ROOT / "Makefile", "decode", *(f"{k}={odd / v}" for k, v in names.items()))
     for name in ("text", "ctm", "wer"):

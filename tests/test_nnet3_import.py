@@ -73,14 +73,16 @@ EACH = [
     ("ClipGradient", "dim=12"),
     (
         "Composite",
-        "num-components=2 component1='type=AffineComponent input-dim=12 output-dim=4' component2='type=TanhComponent dim=4'",
+        "num-components=2 component1='type=AffineComponent input-dim=12 output-dim=4' "
+        "component2='type=TanhComponent dim=4'",
     ),
     ("Constant", "output-dim=12 output-stddev=1"),
     ("ConstantFunction", "input-dim=12 output-dim=3 output-stddev=1"),
     *(
         (
             "Convolution",
-            f"input-x-dim=2 input-y-dim=3 input-z-dim=2 filt-x-dim=1 filt-y-dim=2 filt-x-step=1 filt-y-step=1 num-filters=3 input-vectorization-order={order}",
+            f"input-x-dim=2 input-y-dim=3 input-z-dim=2 filt-x-dim=1 filt-y-dim=2 filt-x-step=1 filt-y-step=1 "
+            f"num-filters=3 input-vectorization-order={order}",
         )
         for order in ("zyx", "yzx")
     ),
@@ -97,7 +99,8 @@ EACH = [
     ("LogSoftmax", "dim=12"),
     (
         "Maxpooling",
-        "input-x-dim=2 input-y-dim=3 input-z-dim=2 pool-x-size=2 pool-y-size=2 pool-z-size=1 pool-x-step=1 pool-y-step=1 pool-z-step=1",
+        "input-x-dim=2 input-y-dim=3 input-z-dim=2 pool-x-size=2 pool-y-size=2 pool-z-size=1 pool-x-step=1 "
+        "pool-y-step=1 pool-z-step=1",
     ),
     ("NaturalGradientAffine", "input-dim=12 output-dim=1"),
     ("NaturalGradientPerElementScale", "dim=12 param-stddev=1"),
@@ -115,7 +118,8 @@ EACH = [
     ("RestrictedAttention", "num-heads=2 key-dim=1 value-dim=1 num-left-inputs=1 num-right-inputs=1 time-stride=2"),
     (
         "RestrictedAttention",
-        "num-heads=1 key-dim=2 value-dim=3 num-left-inputs=3 num-right-inputs=1 num-left-inputs-required=1 num-right-inputs-required=0 time-stride=3 output-context=false key-scale=0.7",
+        "num-heads=1 key-dim=2 value-dim=3 num-left-inputs=3 num-right-inputs=1 num-left-inputs-required=1 "
+        "num-right-inputs-required=0 time-stride=3 output-context=false key-scale=0.7",
     ),
     ("ScaleAndOffset", "dim=12 block-dim=6"),
     ("Sigmoid", "dim=12"),
@@ -128,11 +132,13 @@ EACH = [
     ("Tdnn", "input-dim=12 output-dim=20 time-offsets=-3,0 use-bias=false"),
     (
         "TimeHeightConvolution",
-        "num-filters-in=2 num-filters-out=3 height-in=6 height-out=3 height-subsample-out=2 height-offsets=-1,0,1 time-offsets=-1,0,1",
+        "num-filters-in=2 num-filters-out=3 height-in=6 height-out=3 height-subsample-out=2 "
+        "height-offsets=-1,0,1 time-offsets=-1,0,1",
     ),
     (
         "TimeHeightConvolution",
-        "num-filters-in=3 num-filters-out=2 height-in=4 height-out=4 height-offsets=0,1 time-offsets=-3,0,3 required-time-offsets=0",
+        "num-filters-in=3 num-filters-out=2 height-in=4 height-out=4 height-offsets=0,1 time-offsets=-3,0,3 "
+        "required-time-offsets=0",
     ),
 ]
 CHUNKED = {"frames_per_chunk": 8, "frame_subsampling_factor": 3, "extra_left_context": 4, "extra_right_context": 2}

@@ -110,6 +110,10 @@ def test_make_decode_gives_kaldis_wer_and_times(digits):
     assert times[0] == times[1]
     arguments = ["decode", "--model=exp/chain", "--graph=exp/chain/graph", "--data=data/test_hires", "--out=out"]
     assert "name their folder with --ivectors" in refused(*arguments)
+    bridge("import", "exp/chain/final.mdl", "elsewhere.onnx")
+    assert (
+        "%WER 0.33" in bridge(*arguments, "--model=elsewhere.onnx", "--ivectors=exp/nnet3/ivectors_test_hires").stdout
+    )
     Path("exp/chain/final.ie.id").write_text("other\n")
     assert "another extractor" in refused(*arguments, "--ivectors=exp/nnet3/ivectors_test_hires")
 
@@ -212,7 +216,8 @@ def test_decode_finds_an_nnet3_model_with_priors(acoustic_model):
     assert error.endswith(f"): {keys[0]}")
     options = "--online-ivectors=scp:iv/ivector_online.scp --online-ivector-period=1000 --beam=15 --max-active=7000"
     shell(
-        f"nnet3-latgen-faster {options} --allow-partial final.mdl graph/HCLG.fst scp:data/feats.scp 'ark:|gzip >lat.1.gz'"
+        f"nnet3-latgen-faster {options} --allow-partial final.mdl graph/HCLG.fst scp:data/feats.scp 'ark:|gzip "
+        f">lat.1.gz'"
     )
     assert best_paths("out") == best_paths(".")
 

@@ -43,10 +43,13 @@ LOGITS = {key: x @ W for key, x in TABLE.items()}
 CONSTANTS = {
     "W": W, "K3": weights(6, 6, 3), "K7": weights(5, 6, 7), "KW": weights(6, 1, 400) / 9,
     "LW": weights(2, 12, 6), "LR": weights(2, 12, 3), "FW": weights(1, 24, 6), "FR": weights(1, 24, 6),
-    "i0": np.int64(0), "i1": np.int64(1), "a0": [0], "a1": [1], "a2": [2], "two": [2], "flat": [-1, 5], "keep": [0, 0, -1],
+    "i0": np.int64(0), "i1": np.int64(1), "a0": [0], "a1": [1], "a2": [2], "two": [2], "flat": [-1, 5],
+    "keep": [0, 0, -1], "i2": np.int64(2),
 }  # fmt: skip
-MASK = "s = Shape(c)  n = Gather(s, i2)  r = Range(i0, n, i1)  l = Unsqueeze(lens, a1)  b = Less(r, l)  u = Unsqueeze(b, a1)  m = Cast<to=1>(u)"
-CONSTANTS["i2"] = np.int64(2)
+MASK = (
+    "s = Shape(c)  n = Gather(s, i2)  r = Range(i0, n, i1)  l = Unsqueeze(lens, a1)  b = Less(r, l)  u = "
+    "Unsqueeze(b, a1)  m = Cast<to=1>(u)"
+)
 SAME = "Conv<pads=[1,1]>"
 # name: the graph, how to call it for one utterance x, and the batching that is safe
 FAMILIES = {
@@ -99,8 +102,10 @@ FAMILIES = {
     ),
     "WeNet on a GPU": (
         """(float16[B,T,6] speech, int32[B] speech_lengths)
-           => (float16[B,T,6] encoder_out, int32[B] encoder_out_lens, float16[B,T,5] ctc_log_probs, float16[B,T,2] beam_log_probs, int64[B,T,2] beam_log_probs_idx)
-           { encoder_out = Tanh(speech)  encoder_out_lens = Identity(speech_lengths)  w = Cast<to=10>(W)  z = MatMul(encoder_out, w)
+           => (float16[B,T,6] encoder_out, int32[B] encoder_out_lens, float16[B,T,5] ctc_log_probs,
+              float16[B,T,2] beam_log_probs, int64[B,T,2] beam_log_probs_idx)
+           { encoder_out = Tanh(speech)  encoder_out_lens = Identity(speech_lengths)  w = Cast<to=10>(W)  z =
+              MatMul(encoder_out, w)
              ctc_log_probs = LogSoftmax(z)  beam_log_probs, beam_log_probs_idx = TopK(ctc_log_probs, two) }""",
         lambda run, x: run(speech=x[None].astype(np.float16), speech_lengths=np.array([len(x)], np.int32))[2][0],
         "any lengths",
@@ -244,13 +249,15 @@ def test_inputs_that_are_too_short_or_too_long_harm_only_themselves():
 @pytest.mark.parametrize(
     ("graph", "option", "value", "expected"),
     [
-        ("(float[B,T,6] x) => (float[B,T,5] a, float[B,T,6] b) { a = MatMul(x, W)  b = Tanh(x) }", "--output", "a", LOGITS),
+        ("(float[B,T,6] x) => (float[B,T,5] a, float[B,T,6] b) { a = MatMul(x, W)  b = Tanh(x) }",
+         "--output", "a", LOGITS),
         (
             "(float[p,q,6] x) => (float[p,q,6] y) { m = ReduceMean<axes=[0,1]>(x)  c = CumSum(x, i0)  y = Sub(c, m) }",
             "--layout", "TBD", {key: x.cumsum(0) - x.mean(0) for key, x in TABLE.items()},
         ),
         (
-            "(float[B,T,6] x, bool[B,T] mask) => (float[B,T,6] y) { u = Unsqueeze(mask, a2)  n = Neg(x)  y = Where(u, n, x) }",
+            "(float[B,T,6] x, bool[B,T] mask) => (float[B,T,6] y) "
+            "{ u = Unsqueeze(mask, a2)  n = Neg(x)  y = Where(u, n, x) }",
             "--lengths-form", "padding-mask", TABLE,
         ),
     ],

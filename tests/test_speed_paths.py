@@ -71,7 +71,9 @@ def test_int8_reaches_into_a_recurrence():
 def test_the_precision_that_is_asked_for_is_the_one_that_runs():
     write_table(FEATS, random_table([20], 6))
     assert "tf32 is for a GPU" in refused("nnet-forward", "--precision=tf32", wide_network(), FEATS, "ark:-")
-    assert "nothing to act on" in refused("nnet-forward", "--precision=int8", dnn("tiny"), FEATS, "ark:-")
+    assert "nothing to act on" in refused(
+        "nnet-forward", "--precision=int8", nnet1("none", ("Tanh", 6, 6)), FEATS, "ark:-"
+    )
     with server("net", "--precision=int8") as served:
         client = ["nnet-forward", f"--server={served.address}"]
         assert ", in int8" in bridge(*client, "net", FEATS, "ark:out").stderr
@@ -84,7 +86,7 @@ def test_shared_memory_and_grpc_give_the_same_bytes_and_a_profile():
         for name, is_shared in (("shared", True), ("plain", False)):
             options = [f"--server={served.address}", f"--shared-memory={is_shared}", "--profile"]
             done = bridge("nnet-forward", *options, "net", FEATS, f"ark:{name}")
-            stages = r"reading \S+ s, queued \S+ s a piece, inference (\S+) s, transfer \S+ s, writing \S+ s; .*fill.*padding"
+            stages = r"reading \S+ s, queued \S+ s a piece, inference (\S+) s, transfer .*, writing .*fill.*padding"
             assert float(re.search(stages, done.stderr)[1]) > 0
     assert re.findall("over (shared memory|gRPC)", Path("log").read_text()) == ["shared memory", "gRPC"]
     assert_same(read_table("ark:shared"), outputs("nnet-forward", "net", FEATS))

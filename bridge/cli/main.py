@@ -1,6 +1,7 @@
 """The `kaldi-bridge` executable. It imports only the command that is run."""
 
 import importlib
+import io
 import logging
 import os
 import signal
@@ -59,6 +60,8 @@ def _run(argv: list[str]) -> int:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     # The C library's resolver knows every name that the cluster does; gRPC's own knows only DNS and /etc/hosts.
     os.environ.setdefault("GRPC_DNS_RESOLVER", "native")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="surrogateescape")  # file names may hold any bytes
     log_to_stderr(argv[0])
     signal.signal(signal.SIGTERM, _terminate)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup

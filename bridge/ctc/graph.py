@@ -1,4 +1,4 @@
-"""A CTC graph folder. docs/ctc.md specifies the format."""
+"""A CTC graph folder. docs/formats.md specifies the format."""
 
 import json
 import logging

@@ -60,8 +60,8 @@ def read_lexicon(path: Path, words: Iterable[str], alphabet: Alphabet) -> list[S
         # The graph puts the separator between words itself.
         while tokens and alphabet.index[tokens[-1]] == alphabet.separator:
             tokens.pop()
-        if not tokens:
-            raise InputError(f"{path}: line {number}: expected tokens after the word {word}")
+        if not tokens or any(alphabet.index[token] == alphabet.separator for token in tokens):
+            raise InputError(f"{path}: line {number}: expected tokens after {word}, with no word mark but at the end")
         arcs = [(position, position + 1, alphabet.index[token]) for position, token in enumerate(tokens)]
         spellings[word, *tokens] = Spelling(word, " ".join(tokens), arcs, len(arcs))
     return list(spellings.values())

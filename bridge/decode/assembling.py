@@ -49,11 +49,17 @@ def assemble(experiment: Experiment, source: ModelSource, choices: Choices) -> S
     _first([graph / "HCLG.fst"])
     transition_model = _first([choices.transition_model] if choices.transition_model else places)
 
-    description = _describe(source, choices.frame_subsampling_factor or experiment.subsampling, choices)
+    # For a network that is kept elsewhere, the transition model's folder still knows the graph's frame rate.
+    home = replace(experiment, folder=transition_model.parent)
+    description = _describe(
+        source, choices.frame_subsampling_factor or experiment.subsampling or home.subsampling, choices
+    )
+    if (unused := home.file("cmvn_opts", "delta_opts")) and not experiment.file("cmvn_opts", "delta_opts"):
+        log.warning("%s is not applied, since the model is in another folder; see --srcdir", unused)
     is_nnet3 = description.origin == "nnet3"
     counts = None if is_nnet3 else chosen_file(choices.class_frame_counts, None if ctc else experiment.counts)
     if description.origin == "nnet1" and not counts and choices.class_frame_counts is None:
-        raise InputError(f"{experiment.folder}: expected ali_train_pdf.counts, for the priors")
+        raise InputError(f"{experiment.folder}: expected ali_train_pdf.counts, for the priors (see --srcdir)")
     if not is_nnet3 and not counts and not ctc:
         log.info("No priors are applied: %s has no ali_train_pdf.counts", experiment.folder)
     if description.chunking and description.chunking.sees_start and not choices.chunks:

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -10,7 +10,7 @@ from typing import Self
 from bridge.errors import InputError
 from bridge.kaldi.specifiers import split_offset, split_range
 from bridge.kaldi.streams import is_file_name
-from bridge.kaldi.text import read_map, split_key, split_words, to_bytes
+from bridge.kaldi.text import read_map, split_key, to_bytes
 
 log = logging.getLogger(__name__)
 
@@ -41,10 +41,8 @@ class Data:
             tables["cmvn.scp"] = read_scp(folder / "cmvn.scp")
         if ivectors:
             tables["ivector_online.scp"] = read_scp(ivectors / "ivector_online.scp")
-        if not (folder / "text").exists():
-            return cls(folder, keys, tables, None)
-        lines = read_map(folder / "text", allow_empty=True)
-        return cls(folder, keys, tables, {key: " ".join(split_words(line)) for key, line in lines.items()})
+        references = _read_references(folder / "text", tables["utt2spk"]) if (folder / "text").exists() else None
+        return cls(folder, keys, tables, references)
 
     def split(self, jobs: int, *, by_speaker: bool) -> list[list[str]]:
         """At most `jobs` lists of keys, none empty, of about equal length."""
@@ -69,6 +67,15 @@ class Data:
             for name, table in self.tables.items()
         }
         return tables | {"spk2utt": {speaker: " ".join(utterances[speaker]) for speaker in wanted["cmvn.scp"]}}
+
+
+def _read_references(path: Path, keys: Container[str]) -> Table:
+    """Typed transcripts have no-break and ideographic spaces, which Kaldi allows in no word."""
+    references = {}
+    for key, text in read_map(path, allow_empty=True).items():
+        key, *words = [key, *text.split()] if key in keys else f"{key} {text}".split() or [key]
+        references[key] = " ".join(words)
+    return references
 
 
 def file_of(location: str) -> str | None:

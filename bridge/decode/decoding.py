@@ -51,10 +51,12 @@ def decode(
 
         transcripts = read_transcripts(jobs, symbols)
         write_map(out / "text", transcripts.items())
+        skipped = [key for key in data.keys if key not in transcripts]
+        report = "" if skipped else write_wer(system, data, jobs, transcripts, symbols, out)
         write_ctm(system, jobs, symbols, out)
-        if skipped := [key for key in data.keys if key not in transcripts]:
+        if skipped:
             raise _incomplete(skipped, out, f"the warnings in {out / 'log'} say why")
-        return write_wer(system, data, jobs, transcripts, symbols, out)
+        return report
 
 
 @contextmanager

@@ -28,11 +28,11 @@ def lower_precision(content: bytes, precision: Precision) -> bytes:
     graphs = list(_graphs(model.graph))
     constants = {constant.name: constant for graph in graphs for constant in graph.initializer}
     change: Change = functools.partial(_int8, opset=opset_of(model)) if precision == "int8" else _fp16
-    changed = sum(
-        _rewrite(graph, f"kaldi_bridge/{precision}/{i}/", constants, change) for i, graph in enumerate(graphs)
-    )
-    if not changed:
-        raise InputError(f"--precision={precision} has nothing to act on: no float32 MatMul or Gemm is large enough")
+    sides = [min(w.shape) for graph in graphs for node in graph.node if (w := _weights(node, constants)) is not None]
+    if not sides:
+        raise InputError(f"--precision={precision} has nothing to act on: expected float32 MatMul or Gemm operators")
+    for number, graph in enumerate(graphs):
+        _rewrite(graph, f"kaldi_bridge/{precision}/{number}/", constants, change, min(_SMALLEST_SIDE, max(sides)))
     used = {name for graph in graphs for node in graph.node for name in node.input}
     used |= {value.name for graph in graphs for value in (*graph.input, *graph.output)}
     for graph in graphs:
@@ -52,11 +52,12 @@ def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
                 yield from _graphs(attribute.g)
 
 
-def _rewrite(graph: onnx.GraphProto, prefix: str, constants: dict[str, onnx.TensorProto], change: Change) -> int:
-    changed = 0
+def _rewrite(
+    graph: onnx.GraphProto, prefix: str, constants: dict[str, onnx.TensorProto], change: Change, least: int
+) -> None:
     for index in reversed(range(len(graph.node))):
         node = graph.node[index]
-        if (weights := _weights(node, constants)) is None:
+        if (weights := _weights(node, constants)) is None or min(weights.shape) < least:
             continue
         g = Graph(f"{prefix}{index}/")
         y = change(g, node.input[0], weights)
@@ -65,19 +66,15 @@ def _rewrite(graph: onnx.GraphProto, prefix: str, constants: dict[str, onnx.Tens
         for new in reversed(g.proto.node):
             graph.node.insert(index, new)
         graph.initializer.extend(g.proto.initializer)
-        changed += 1
-    return changed
 
 
 def _weights(node: onnx.NodeProto, constants: dict[str, onnx.TensorProto]) -> NDArray[np.float32] | None:
-    """[inputs, outputs], if `node` is a plain product that is worth changing."""
+    """[inputs, outputs], if `node` is a plain product."""
     if node.op_type not in ("MatMul", "Gemm") or (constant := constants.get(node.input[1])) is None:
         return None
     given = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
     is_plain = (given.get("alpha", 1), given.get("beta", 1), given.get("transA", 0)) == (1, 1, 0)
     if not is_plain or constant.data_type != onnx.TensorProto.FLOAT or len(constant.dims) != 2:
-        return None
-    if min(constant.dims) < _SMALLEST_SIDE:
         return None
     weights = numpy_helper.to_array(constant)
     return weights.T if given.get("transB") else weights

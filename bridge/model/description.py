@@ -1,4 +1,4 @@
-"""What an imported ONNX file records about itself. docs/models.md specifies the format."""
+"""What an imported ONNX file records about itself. docs/formats.md specifies the format."""
 
 import dataclasses
 import json

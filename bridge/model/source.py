@@ -58,7 +58,10 @@ class ModelFile:
     def reading_kaldi(self) -> Iterator[ObjectReader]:
         """`reading`, as a Kaldi object."""
         with self.reading() as stream:
-            yield start_object(stream)
+            try:
+                yield start_object(stream)
+            except RecursionError:
+                raise InputError("its parts are nested hundreds deep: expected a network") from None
 
     def share(self) -> str:
         """A file name from which a child process can read the content, even if it came from a pipe."""

@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 # Threads beyond one a stream, for status calls and refusals. All are started on demand.
 _SPARE_THREADS = 64
 _DESCRIPTORS_A_STREAM = 8
+_HEALTH_THREADS = ThreadPoolExecutor(8, "health")
 
 
 @dataclass
@@ -74,7 +75,9 @@ def serving(
         )
         add_BridgeServicer_to_server(service, server)
         reflection.enable_server_reflection([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
-        health_service = health.HealthServicer()
+        # Health checks need no token, so they get threads of their own and cannot use up those of real work.
+        health_service = health.HealthServicer(experimental_thread_pool=_HEALTH_THREADS)
+        vars(health.HealthServicer.Check)["experimental_thread_pool"] = _HEALTH_THREADS
         health_service.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
         running = Running(bind(server, address, access.tls), service, server, health_service, claimed)

@@ -2,6 +2,7 @@
 
 import queue
 import random
+import re
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -79,5 +80,8 @@ def choose(servers: Sequence[Server], pick: Pick, wait: float) -> tuple[Server, 
         if not is_down or time.monotonic() >= deadline:
             is_unknown = all(isinstance(error, UnknownModelError) for error in errors)
             kind = ServerError if is_down else UnknownModelError if is_unknown else BridgeError
-            raise kind("; ".join(map(str, errors)) + f" (waited {wait:g} s)" * (is_down and wait > 0))
+            message = "; ".join(map(str, errors)) + f" (waited {wait:g} s)" * (is_down and wait > 0)
+            # This is all that a client without TLS learns from a server with it.
+            hangs_up = re.search("(?i)socket closed|connection reset", message)
+            raise kind(message + "; if it has TLS, name its certificate with --tls-ca" * bool(hangs_up))
         time.sleep(_RETRY_SECONDS)

@@ -17,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 with atheris.instrument_imports(include=["bridge"], exclude=["bridge.rpc.generated"]):
     import parsers
 
-from support import dnn, layer, nnet1, nnet3, onnx_model, random_table, run, splice, write_table  # noqa: E402
+from support import dnn, layer, nnet1, nnet3, onnx_model, random_table, run, splice, write_table
 
 
 def seeds(target):

@@ -80,6 +80,7 @@ with tempfile.TemporaryDirectory() as scratch:
         quarter = len(memory) // 4
         second, last = statistics.median(memory[quarter : 2 * quarter]), statistics.median(memory[-quarter:])
         print(
-            f"median {second} MB in the second quarter and {last} MB in the last; {idle_descriptors} descriptors before and after"
+            f"median {second} MB in the second quarter and {last} MB in the last; {idle_descriptors} "
+            f"descriptors before and after"
         )
         assert last <= 1.05 * second
