@@ -15,8 +15,7 @@ DECODE = ["decode", "--model", "exp", "--graph", "graph", "--data", "data", "--o
 PIPELINE = """set -o pipefail
 nnet-forward --no-softmax=true --prior-scale=1.0 --feature-transform=exp/final.feature_transform \
   --class-frame-counts=exp/ali_train_pdf.counts --use-gpu=no "$0" \
-  "ark,s,cs:copy-feats scp:data/feats.scp ark:- | apply-cmvn --utt2spk=ark:data/utt2spk scp:data/cmvn.scp ark:-
-     ark:- |" ark:- |
+  "ark,s,cs:apply-cmvn --utt2spk=ark:data/utt2spk scp:data/cmvn.scp scp:data/feats.scp ark:- |" ark:- |
 latgen-faster-mapped --max-active=7000 --beam=13 --lattice-beam=8 --acoustic-scale=0.1 --allow-partial=true \
   exp/final.mdl graph/HCLG.fst ark:- ark:/dev/null ark,t:-"""
 
