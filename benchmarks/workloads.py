@@ -16,7 +16,7 @@ from bridge.kaldi.text import write_lines
 
 BRIDGE = (sys.executable, "-P", "-m", "bridge")
 DIM, IVECTOR_DIM, PERIOD, PDFS = 40, 100, 10, 6016
-_WORDS, _BIGRAMS = 20_000, 400_000
+_WORDS, _BIGRAMS = 50_000, 2_000_000
 
 
 @dataclass(frozen=True)
