@@ -108,10 +108,7 @@ def test_odd_names_and_files_as_people_save_them(few):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (
-            lambda: Path("exp/delta_opts").write_text("--delta-order=1"),
-            "26 columns after .*add-deltas.* takes 13",
-        ),
+        (lambda: Path("exp/delta_opts").write_text("--delta-order=1"), "26 columns after .*add-deltas.* takes 13"),
         (lambda: Path("exp/ali_train_pdf.counts").write_text("[ 1 2 ]"), "2 counts, but .* has 288 outputs"),
         (lambda: dnn("exp/final.nnet", inputs=143, pdfs=9), "288 pdfs, but .* has 9 outputs"),
         (lambda: os.remove("exp/ali_train_pdf.counts"), "expected ali_train_pdf.counts"),

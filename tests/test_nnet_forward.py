@@ -53,11 +53,7 @@ def test_each_option_on_a_trained_system(digits):
             ["--no-softmax=true", counts],
             ["--apply-log=true", counts, "--prior-scale=0.7", "--prior-floor=0.005"],
         ):
-            arguments = [
-                *options,
-                "--feature-transform=exp/dnn/final.feature_transform",
-                "exp/dnn/final.nnet",
-            ]
+            arguments = [*options, "--feature-transform=exp/dnn/final.feature_transform", "exp/dnn/final.nnet"]
             assert_matches_kaldi(*arguments, DIGITS)
             assert_matches_kaldi(*arguments, DIGITS, ours=[f"--server={served.address}"])
 
@@ -134,10 +130,7 @@ def test_the_log_is_in_kaldis_style():
         (["net", "ark:echo k [ 1 2 3 4 5 inf ] |"], "utterance k: NaN or inf found in features"),
         (["net", "ark:echo k [ ] |"], "utterance k: it is empty"),
         (["net", "ark:/dev/null"], "expected at least one utterance"),
-        (
-            ["--apply-log", "nnet-copy --remove-last-components=1 net - |", FEATS],
-            "u000: NaN or inf .* output",
-        ),
+        (["--apply-log", "nnet-copy --remove-last-components=1 net - |", FEATS], "u000: NaN or inf .* output"),
         (["--feature-transform=net", "net", FEATS], "net gives 5 columns, but net takes 6"),
         (["head -c 300 net |", FEATS], "component 1, <AffineTransform>: the data is cut short"),
         (["head -c -8 net |", FEATS], "cut short"),
@@ -231,14 +224,7 @@ def test_env_installs_the_name_and_hands_kaldi_what_we_cannot_run():
 
 def test_onnxruntime_keeps_no_telemetry():
     Path("home").mkdir()
-    command = [
-        "env",
-        "-u",
-        "ORT_DISABLE_TELEMETRY",
-        "-u",
-        "XDG_CACHE_HOME",
-        f"HOME={Path('home').absolute()}",
-    ]
+    command = ["env", "-u", "ORT_DISABLE_TELEMETRY", "-u", "XDG_CACHE_HOME", f"HOME={Path('home').absolute()}"]
     run(*command, sys.executable, "-m", "bridge", "nnet-forward", dnn("net"), FEATS, "ark:out")
     assert list(Path("home").iterdir()) == []
 

@@ -19,14 +19,7 @@ def parse(*words):
     "word",
     [
         *(f"--apply-log{value}" for value in ("", "=true", "=T", "=1", "=FALSE", "=f", "=0", "=", "=yes")),
-        *(
-            "--APPLY_LOG",
-            "--apply",
-            "--prior-scale",
-            "--prior-scale=",
-            "--prior-scale=1e-1",
-            "--prior-scale=x",
-        ),
+        *("--APPLY_LOG", "--apply", "--prior-scale", "--prior-scale=", "--prior-scale=1e-1", "--prior-scale=x"),
         *("--feature-transform=", "--feature-transform", "--verbose=1.5", "--=1"),
     ],
 )
@@ -44,10 +37,7 @@ def test_options_end_at_the_first_positional_or_two_dashes():
     assert parse("--apply-log", "--", "--a") == (Arguments(apply_log=True), ["--a"])
 
 
-@given(
-    st.lists(st.sampled_from(["true", "T", "1", "False", "f", "0"]), min_size=1),
-    st.text("ab=-# ", max_size=6),
-)
+@given(st.lists(st.sampled_from(["true", "T", "1", "False", "f", "0"]), min_size=1), st.text("ab=-# ", max_size=6))
 def test_the_last_occurrence_wins(values, text):
     options, _ = parse(*(f"--No_Softmax={value}" for value in values), f"--feature-transform={text}")
     assert options.no_softmax == (values[-1][0] in "tT1")

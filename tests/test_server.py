@@ -56,11 +56,7 @@ def test_three_lines_and_results_beyond_grpcs_message_limit():
 def test_clients_share_batches_and_not_results():
     nnet1("front", splice(6, [-2, 0, 3]))
     nnet1(
-        "wide",
-        ("AffineTransform", 18, 900),
-        ("Tanh", 900, 900),
-        ("AffineTransform", 900, 900),
-        ("Softmax", 900, 900),
+        "wide", ("AffineTransform", 18, 900), ("Tanh", 900, 900), ("AffineTransform", 900, 900), ("Softmax", 900, 900)
     )
     tables = [random_table(np.random.default_rng(seed).integers(20, 26, 30), 6, seed) for seed in range(8)]
     with server("wide", "--feature-transform=front") as served, Client(served.address) as client:

@@ -81,13 +81,7 @@ def test_kaldi_reads_back_every_kind_of_output(wspecifier, rspecifier):
 
 @pytest.mark.parametrize(
     "rspecifier",
-    [
-        "ark,s,cs: cat a.ark |",
-        "ark,bg:a.ark",
-        "ark,ns,ncs:a.ark",
-        "t,ark,o:a.ark",
-        "scp:yes | head -0; cat a.scp |",
-    ],
+    ["ark,s,cs: cat a.ark |", "ark,bg:a.ark", "ark,ns,ncs:a.ark", "t,ark,o:a.ark", "scp:yes | head -0; cat a.scp |"],
 )
 def test_rspecifier_forms(rspecifier):
     write_table("ark,scp:a.ark,a.scp", TABLE)

@@ -2,32 +2,27 @@
 
 import argparse
 import logging
-import os
 import shlex
-import tempfile
 from contextlib import ExitStack
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from bridge.cli.arguments import make_parser, positive
-from bridge.cli.connecting import add_access_arguments, connect
-from bridge.cli.resources import add_resource_arguments, resources_from
+from bridge.cli.connecting import add_access_arguments
+from bridge.cli.placing import place_model
+from bridge.cli.resources import add_resource_arguments
 from bridge.decode.assembling import Choices, assemble, chosen_file
 from bridge.decode.checks import check_sizes, check_tokens
 from bridge.decode.data import Data
 from bridge.decode.decoding import decode
-from bridge.decode.system import Search, System
-from bridge.engine.engine import Engine
-from bridge.engine.request import Options
-from bridge.errors import InputError, UnknownModelError
+from bridge.decode.system import Search
+from bridge.errors import InputError
 from bridge.kaldi.programs import use_kaldi
 from bridge.model.device import usable_cores
 from bridge.model.experiment import Experiment
-from bridge.model.source import ModelSource, open_source
-from bridge.rpc.address import ENVIRONMENT_VARIABLE, UnixAddress
-from bridge.rpc.security import TOKEN_FILE_VARIABLE, TOKEN_VARIABLE
-from bridge.rpc.server import serving
+from bridge.model.source import open_source
+from bridge.rpc.address import ENVIRONMENT_VARIABLE
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +47,7 @@ def run(argv: list[str]) -> None:
         waveforms = bool(system.description.sample_rate)
         data = Data.read(args.data, waveforms=waveforms, cmvn=system.cmvn is not None, ivectors=system.ivectors)
         check_sizes(system, data)
-        where, precision = _place_model(stack, args, source, system)
+        where, precision = place_model(stack, args, source, system)
         if not args.trust_tokens:
             check_tokens(system, data, where)
         model_id = f"{source.model_id} {precision}"
@@ -60,51 +55,6 @@ def run(argv: list[str]) -> None:
     log.info("Decoded %d utterances into %s", len(data.keys), args.out)
     if report:
         print(report)
-
-
-def _place_model(
-    stack: ExitStack, args: argparse.Namespace, source: ModelSource, system: System
-) -> tuple[list[str], str]:
-    """The options that tell each job where its model runs, and the precision that it will run at."""
-    is_remote = bool(args.cmd) and Path(args.cmd[0]).name != "run.pl"
-    if address := os.environ.get(ENVIRONMENT_VARIABLE) if args.server is None else args.server:
-        if (
-            is_remote
-            and os.environ.get(TOKEN_VARIABLE)
-            and not (args.token_file or os.environ.get(TOKEN_FILE_VARIABLE))
-        ):
-            raise InputError(f"a launcher does not pass ${TOKEN_VARIABLE} on to its jobs: use --token-file")
-        try:
-            with connect(address, args) as client:
-                precision = client.find(source, args.precision).info.precision
-            access = [
-                f"--tls-ca={args.tls_ca or ''}",
-                f"--token-file={args.token_file or ''}",
-                f"--insecure={args.insecure}",
-            ]
-            return [f"--server={address}", f"--precision={precision}", *access], precision
-        except UnknownModelError as error:
-            if args.server:
-                raise
-            log.warning("Not using $%s, because %s", ENVIRONMENT_VARIABLE, error)
-    precision = args.precision or "float32"
-    if is_remote:
-        log.info("Jobs on other hosts cannot reach a private server, so each runs the model itself; see --server")
-        use_gpu = {"auto": "optional", "cpu": "no"}.get(args.device, "yes")
-        return [
-            "--server=",
-            f"--use-gpu={use_gpu}",
-            f"--threads={args.threads or 1}",
-            f"--precision={precision}",
-        ], precision
-    # The server is inside this process, so it cannot outlive it. $TMPDIR may be too long for a socket.
-    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="kaldi-bridge-", dir="/tmp"))
-    engine = stack.enter_context(Engine(resources_from(args)))
-    is_nnet3 = system.description.origin == "nnet3"
-    usual = Options(frame_subsampling_factor=system.description.subsampling * is_nnet3, looped=bool(args.looped))
-    server = stack.enter_context(serving(engine, {source: usual}, UnixAddress(Path(folder, "server.sock"))))
-    # It never comes back, so jobs should not wait for it.
-    return [f"--server={server.address}", "--server-wait=0"], precision
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -118,28 +68,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", required=True, type=Path, metavar="DIR", help="the decode folder to write or resume")
     add("--ivectors", type=Path, metavar="DIR", help="has ivector_online.scp and ivector_period")
     add("--nj", type=positive(int), default=usable_cores(), metavar="N", help="jobs (default: one a core)")
-    add(
-        "--cmd",
-        type=shlex.split,
-        default=[],
-        help="a launcher such as 'slurm.pl --mem 4G' (default: run here)",
-    )
-    add(
-        "--server",
-        metavar="ADDR[,ADDR]",
-        help=f"servers to use (default: ${ENVIRONMENT_VARIABLE}, or start one)",
-    )
-    add(
-        "--frame-shift",
-        type=positive(float),
-        metavar="S",
-        help="seconds an output frame (default: the model's)",
-    )
-    add(
-        "--trust-tokens",
-        action="store_true",
-        help="do not test a CTC graph's tokens against the model's output",
-    )
+    add("--cmd", type=shlex.split, default=[], help="a launcher such as 'slurm.pl --mem 4G' (default: run here)")
+    add("--server", metavar="ADDR[,ADDR]", help=f"servers to use (default: ${ENVIRONMENT_VARIABLE}, or start one)")
+    add("--frame-shift", type=positive(float), metavar="S", help="seconds an output frame (default: the model's)")
+    add("--trust-tokens", action="store_true", help="do not test a CTC graph's tokens against the model's output")
     add_resource_arguments(parser)
     add_access_arguments(parser)
     add = parser.add_argument_group("instead of what the model's folder has (empty for none)").add_argument

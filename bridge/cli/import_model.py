@@ -58,22 +58,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--splice", type=_offsets, default=(), metavar="LEFT[,RIGHT]", help="frames of context to splice")
     add = parser.add_argument_group("Kaldi models").add_argument
     add("--verify", action="store_true", help="compare with Kaldi's program, and print the largest difference")
-    add(
-        "--frame-subsampling-factor",
-        type=positive(int),
-        metavar="N",
-        help="nnet3 (default: the folder's, or 1)",
-    )
+    add("--frame-subsampling-factor", type=positive(int), metavar="N", help="nnet3 (default: the folder's, or 1)")
     add("--looped", action="store_true", help="nnet3: take an i-vector for every frame, for --looped")
     add = parser.add_argument_group("ONNX models, where `info` cannot tell").add_argument
-    add(
-        "--layout",
-        default="",
-        type=str.upper,
-        choices=("", *LAYOUTS),
-        metavar="|".join(LAYOUTS),
-        help="input axes",
-    )
+    add("--layout", default="", type=str.upper, choices=("", *LAYOUTS), metavar="|".join(LAYOUTS), help="input axes")
     add("--input-dim", type=positive(int), default=0, metavar="D", help="the size of a frame")
     add("--lengths-form", choices=get_args(LengthsForm), help="what the second input holds")
     add("--sample-rate", type=positive(int), default=0, metavar="HZ", help="for a model that takes a waveform")

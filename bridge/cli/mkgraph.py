@@ -18,13 +18,7 @@ def run(argv: list[str]) -> None:
     add = parser.add_argument
     add("folder", metavar="DIR", type=Path)
     add("--tokens", required=True, type=Path, metavar="FILE", help="`symbol id` lines, one for each output")
-    add(
-        "--lm",
-        required=True,
-        type=Path,
-        metavar="ARPA",
-        help="a word language model; gzipped if it ends in .gz",
-    )
+    add("--lm", required=True, type=Path, metavar="ARPA", help="a word language model; gzipped if it ends in .gz")
     add("--lexicon", type=Path, metavar="FILE", help="`word token token ...` lines (default: spell the words)")
     add("--blank", metavar="SYMBOL", help="default: <blk>, <blank> or <pad>")
     add("--word-mark", metavar="SYMBOL", help="between words, or starting each (default: ▁, | or <space>)")
@@ -35,10 +29,7 @@ def run(argv: list[str]) -> None:
     with naming(str(args.tokens)):
         alphabet = Alphabet.recognise(tokens, args.blank, args.word_mark)
     log.info(
-        "The blank is %s, in column %d; the word mark is %r",
-        tokens[alphabet.blank],
-        alphabet.blank,
-        alphabet.word_mark,
+        "The blank is %s, in column %d; the word mark is %r", tokens[alphabet.blank], alphabet.blank, alphabet.word_mark
     )
     make_graph(alphabet, args.lm, args.lexicon, args.folder)
     log.info("Built %s", args.folder)

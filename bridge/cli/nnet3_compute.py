@@ -6,7 +6,8 @@ from collections import Counter
 from dataclasses import dataclass
 
 from bridge.cli.nnet3_shared import Nnet3Options, with_ivectors
-from bridge.cli.standing_in import USE_GPU_HELP, check_tables, open_forwarder, read_inputs, write_outputs
+from bridge.cli.standing_in import USE_GPU_HELP, open_forwarder
+from bridge.cli.streaming import check_tables, read_inputs, write_outputs
 from bridge.engine.request import Output
 from bridge.errors import InputError
 from bridge.kaldi.options import option, parse_command_line
@@ -53,11 +54,7 @@ def run(argv: list[str]) -> None:
             utterances = with_ivectors(inputs, args, lambda _, is_skipped: skipped.update([is_skipped]))
             write_outputs(forwarder, utterances, options, args, write_one)
     seconds = time.monotonic() - start
-    log.info(
-        "Time taken %gs: real-time factor assuming 100 frames/sec is %g",
-        seconds,
-        100 * seconds / max(frames, 1),
-    )
+    log.info("Time taken %gs: real-time factor assuming 100 frames/sec is %g", seconds, 100 * seconds / max(frames, 1))
     log.info("Done %d utterances, failed for %d", skipped[False], skipped[True])
     if not skipped[False]:
         raise InputError(f"{rspecifier}: expected at least one utterance that can be computed")

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from bridge.cli.nnet3_shared import Nnet3Options, with_ivectors
-from bridge.cli.standing_in import USE_GPU_HELP, open_forwarder, read_inputs, write_outputs
+from bridge.cli.standing_in import USE_GPU_HELP, open_forwarder
+from bridge.cli.streaming import read_inputs, write_outputs
 from bridge.decode.decoder import open_decoder, spooled_graphs
 from bridge.engine.request import Output, Utterance
 from bridge.errors import InputError
@@ -100,11 +101,7 @@ def run(argv: list[str]) -> None:
             write.rows(output.key, output.shape, output.blocks)
 
         write_outputs(
-            forwarder,
-            with_ivectors(inputs, args, lambda *entry: order.append(entry)),
-            options,
-            args,
-            write_one,
+            forwarder, with_ivectors(inputs, args, lambda *entry: order.append(entry)), options, args, write_one
         )
         for key, _ in order:
             write(key, _NO_SCORES)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bridge.cli.standing_in import BridgeOptions, check_tables, open_forwarder, read_inputs, write_outputs
+from bridge.cli.standing_in import BridgeOptions, open_forwarder
+from bridge.cli.streaming import check_tables, read_inputs, write_outputs
 from bridge.engine.request import Output
 from bridge.errors import InputError
 from bridge.frames.priors import DISABLED, log_priors
@@ -41,10 +42,7 @@ def run(argv: list[str]) -> None:
     args, (model, rspecifier, wspecifier) = parse_command_line(Arguments, USAGE, argv, range(3, 4))
     check_tables(rspecifier, wspecifier)
     options = args.request(log_priors=_read_priors(args))
-    with (
-        open_source(model, args.feature_transform) as source,
-        open_forwarder(argv, args, source, options) as forwarder,
-    ):
+    with open_source(model, args.feature_transform) as source, open_forwarder(argv, args, source, options) as forwarder:
         progress = _Progress()
         with open_writer(wspecifier) as write:
             utterances = read_inputs(rspecifier, args, forwarder)

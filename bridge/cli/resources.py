@@ -27,10 +27,5 @@ def add_resource_arguments(parser: argparse.ArgumentParser) -> None:
 def resources_from(args: argparse.Namespace) -> Resources:
     """Act on them."""
     return Resources(
-        choose_device(args.device),
-        args.threads,
-        args.batch_frames,
-        args.precision or "float32",
-        True,
-        args.max_seconds,
+        choose_device(args.device), args.threads, args.batch_frames, args.precision or "float32", True, args.max_seconds
     )

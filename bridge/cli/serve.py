@@ -40,10 +40,7 @@ def run(argv: list[str]) -> None:
         engine = stack.enter_context(Engine(resources_from(args)))
         server = stack.enter_context(serving(engine, sources, address, access, logging.INFO))
         if metrics:
-            log.info(
-                "Metrics are at http://%s/metrics",
-                stack.enter_context(exporting(server.service.status, metrics)),
-            )
+            log.info("Metrics are at http://%s/metrics", stack.enter_context(exporting(server.service.status, metrics)))
         _serve_until_signalled(server, args.drain_seconds)
 
 
@@ -54,13 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--listen", metavar="ADDR", help="unix:PATH or HOST:PORT (default: a socket that only you can open)")
     add("--feature-transform", metavar="FILE", help="put this in front of every model")
     add("--metrics", metavar="[HOST:]PORT", help="answer Prometheus there (default host: 127.0.0.1)")
-    add(
-        "--drain-seconds",
-        type=float,
-        default=30,
-        metavar="S",
-        help="after SIGTERM, time for open streams (30)",
-    )
+    add("--drain-seconds", type=float, default=30, metavar="S", help="after SIGTERM, time for open streams (30)")
     add_resource_arguments(parser)
     add = parser.add_argument_group("access; beyond loopback, the first three or the last are needed").add_argument
     add("--tls-cert", type=Path, metavar="FILE", help="the server's certificate chain, PEM")

@@ -3,23 +3,17 @@
 import logging
 import os
 import signal
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any, NoReturn, cast, get_args
 
 from bridge.cli.arguments import BATCH_FRAMES_HELP
-from bridge.engine.profile import Profile
-from bridge.engine.request import Forwarder, Matrix, Options, Output, Utterance
+from bridge.engine.request import Forwarder, Options
 from bridge.errors import InputError, UnknownModelError, UnsupportedModelError
 from bridge.kaldi.options import StandardOptions, kaldis_own, option
 from bridge.kaldi.programs import find_program
-from bridge.kaldi.readers import read_matrices
-from bridge.kaldi.specifiers import parse_rspecifier, parse_wspecifier, split_offset
-from bridge.kaldi.streams import is_file_name, open_output, real_stdout, write_all
-from bridge.kaldi.text import to_bytes
+from bridge.kaldi.streams import real_stdout
 from bridge.model.device import Precision, choose_device
 from bridge.model.source import ModelSource
 from bridge.rpc.address import ENVIRONMENT_VARIABLE
@@ -74,58 +68,6 @@ def open_forwarder(
         except UnsupportedModelError as error:
             _hand_over(argv, args, source, error)
         yield forwarder
-
-
-def read_inputs(rspecifier: str, args: BridgeOptions, forwarder: Forwarder) -> Iterator[Utterance]:
-    """Features, or recordings if that is what the model takes."""
-    if forwarder.sample_rate:
-        from bridge.kaldi.waves import read_waves
-
-        waves = read_waves(rspecifier, args.segments)
-        return (Utterance(key, wave.samples, sample_rate=wave.rate) for key, wave in waves)
-    if args.segments:
-        raise InputError("--segments needs a model that takes a waveform")
-    return (Utterance(key, features) for key, features in read_matrices(rspecifier))
-
-
-def write_outputs(
-    forwarder: Forwarder,
-    utterances: Iterable[Utterance],
-    options: Options,
-    args: BridgeOptions,
-    write: Callable[[Output], None],
-) -> None:
-    """Run the model and `write` each output, with what --greedy-path and --profile ask for."""
-    profile = Profile()
-    with ExitStack() as stack:
-        greedy = stack.enter_context(open_output(args.greedy_path)) if args.greedy_path else None
-        for output in stack.enter_context(closing(forwarder.stream(profile.reading(utterances), options, profile))):
-            best: list[int] = []
-
-            def watched(blocks: Iterable[Matrix], best: list[int]) -> Iterator[Matrix]:
-                for block in blocks:
-                    best += block.argmax(axis=1).tolist() if greedy else []
-                    start = time.perf_counter()
-                    yield block
-                    profile.writing_seconds += time.perf_counter() - start
-
-            write(replace(output, blocks=watched(output.blocks, best)))
-            if greedy:
-                write_all(greedy, to_bytes(f"{output.key} {' '.join(map(str, best))}\n"))
-    if args.profile:
-        log.info("Profile: %s", profile)
-
-
-def check_tables(rspecifier: str, wspecifier: str) -> None:
-    """Refuse, before the output is emptied, a missing input or one that is the output."""
-    source, spec = parse_rspecifier(rspecifier).rxfilename, parse_wspecifier(wspecifier)
-    if not is_file_name(source):
-        return
-    if not (path := Path(split_offset(source)[0])).exists():
-        raise InputError(f"{source}: No such file or directory")
-    for name in filter(None, [spec.archive, spec.script] if spec.archive is not None else []):
-        if is_file_name(name) and Path(name).is_file() and path.samefile(name):
-            raise InputError(f"{name} is both the input and the output: expected another name")
 
 
 def _on_server(stack: ExitStack, args: BridgeOptions, source: ModelSource) -> Forwarder | None:

@@ -21,15 +21,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 MANIFEST = "ctc.json"
 # HCLG.fst goes in last, so a folder that has one is whole.
-_FILES = (
-    MANIFEST,
-    "words.txt",
-    "spellings.txt",
-    "phones.txt",
-    "phones/word_boundary.int",
-    "final.mdl",
-    "HCLG.fst",
-)
+_FILES = (MANIFEST, "words.txt", "spellings.txt", "phones.txt", "phones/word_boundary.int", "final.mdl", "HCLG.fst")
 
 
 @dataclass(frozen=True)
@@ -114,15 +106,7 @@ def _compile(spellings: list[Spelling], phones: Phones, work: Path) -> None:
     run, by_input, by_output = programs.run, "--sort_type=ilabel", "--sort_type=olabel"
     run(["copy-transition-model", work / "model.txt", work / "final.mdl"])
     run(["fstcompile", work / "H.txt"], ["fstarcsort", by_input, "-", work / "H.fst"])
-    run(
-        [
-            "arpa2fst",
-            "--disambig-symbol=#0",
-            f"--read-symbol-table={work}/words.txt",
-            work / "lm.arpa",
-            work / "G.fst",
-        ]
-    )
+    run(["arpa2fst", "--disambig-symbol=#0", f"--read-symbol-table={work}/words.txt", work / "lm.arpa", work / "G.fst"])
     run(
         ["fstcompile", work / "L.txt"],
         ["fstarcsort", by_output],

@@ -23,13 +23,7 @@ _RESULTS = ("text", "ctm", "wer", "greedy.txt", "skipped")
 
 
 def decode(
-    system: System,
-    model_id: str,
-    data: Data,
-    out: Path,
-    nj: int,
-    launcher: Sequence[str],
-    where: Sequence[str],
+    system: System, model_id: str, data: Data, out: Path, nj: int, launcher: Sequence[str], where: Sequence[str]
 ) -> str:
     """Fill the decode folder `out`, and return the WER report. `where` are options for the forward pass."""
     symbols = Symbols(system.graph / "words.txt")

@@ -101,11 +101,7 @@ def fingerprint(system: System, model_id: str, tables: dict[str, Table]) -> str:
     names = {file_of(value) for name, table in tables.items() if name.endswith(".scp") for value in table.values()}
     if None in names:
         return os.urandom(8).hex()
-    commands = [
-        system.forward_command(Path()),
-        *system.feature_commands(Path()),
-        *system.search_commands(Path()),
-    ]
+    commands = [system.forward_command(Path()), *system.feature_commands(Path()), *system.search_commands(Path())]
     for word in (word for command in commands for word in command):
         if isinstance(word, Path) or word.startswith(("--config=", "--class-frame-counts=")):
             names.add(str(word) if isinstance(word, Path) else word.partition("=")[2])

@@ -44,10 +44,7 @@ def read_transcripts(jobs: Sequence[Job], symbols: Symbols) -> dict[str, str]:
 
 def write_ctm(system: System, jobs: Sequence[Job], symbols: Symbols, out: Path) -> None:
     """Time the best path's words. Times without word alignment can be seconds off, so none are written."""
-    aligners = {
-        "word_boundary.int": "lattice-align-words",
-        "align_lexicon.int": "lattice-align-words-lexicon",
-    }
+    aligners = {"word_boundary.int": "lattice-align-words", "align_lexicon.int": "lattice-align-words-lexicon"}
     name = next((name for name in aligners if (system.graph / "phones" / name).exists()), None)
     if name is None:
         log.warning("No CTM: %s has neither %s", system.graph / "phones", " nor ".join(aligners))
@@ -65,12 +62,7 @@ def write_ctm(system: System, jobs: Sequence[Job], symbols: Symbols, out: Path) 
 
 
 def write_wer(
-    system: System,
-    data: Data,
-    jobs: Sequence[Job],
-    transcripts: Mapping[str, str],
-    symbols: Symbols,
-    out: Path,
+    system: System, data: Data, jobs: Sequence[Job], transcripts: Mapping[str, str], symbols: Symbols, out: Path
 ) -> str:
     """Write and return compute-wer's report, over the utterances that have a reference. CTC adds two lines."""
     greedy = {}

@@ -102,10 +102,7 @@ class System:
             command += ["--use-priors=true"] * bool(self.description.priors)
             if self.ivectors:
                 period = read_number(self.ivectors / "ivector_period", int)
-                command += [
-                    f"--online-ivectors=scp:{tables}/ivector_online.scp",
-                    f"--online-ivector-period={period}",
-                ]
+                command += [f"--online-ivectors=scp:{tables}/ivector_online.scp", f"--online-ivector-period={period}"]
         else:
             command += ["nnet-forward", "--no-softmax=true", f"--feature-transform={self.transform or ''}"]
             command += [f"--class-frame-counts={self.counts or ''}"]

@@ -84,12 +84,7 @@ def _windows(features: Matrix, description: Description, step: int, longest: int
 
 
 def _chunks(
-    utterance: Utterance,
-    description: Description,
-    chunking: Chunking,
-    options: Options,
-    step: int,
-    longest: int,
+    utterance: Utterance, description: Description, chunking: Chunking, options: Options, step: int, longest: int
 ) -> Iterator[Piece]:
     """Kaldi's chunks for an nnet3 network, or longer ones where that gives the same result."""
     features, factor = utterance.features, description.subsampling * step

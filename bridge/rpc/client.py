@@ -43,11 +43,7 @@ class Client:
         self.servers = [Server(each, credentials) for each in dict.fromkeys(addresses)]
 
     def model(
-        self,
-        path: str | Path | None = None,
-        feature_transform: str | Path | None = None,
-        *,
-        precision: str = "",
+        self, path: str | Path | None = None, feature_transform: str | Path | None = None, *, precision: str = ""
     ) -> RemoteModel:
         """The served model with the same content as a file or experiment folder; by default, the only one."""
         if path is not None:

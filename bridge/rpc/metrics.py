@@ -51,10 +51,7 @@ class _StatusCollector(Collector):
             profile.queued_seconds,
         )
         yield SummaryMetricFamily(
-            "kaldi_bridge_batch_fill",
-            "Each batch's share of the frame budget",
-            round(profile.batches),
-            profile.fill,
+            "kaldi_bridge_batch_fill", "Each batch's share of the frame budget", round(profile.batches), profile.fill
         )
         errors = CounterMetricFamily("kaldi_bridge_errors", "Calls that failed or were refused", labels=["code"])
         for code in sorted({"INVALID_ARGUMENT", "UNAUTHENTICATED", *status.errors}):

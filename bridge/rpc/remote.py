@@ -74,10 +74,7 @@ class RemoteModel(Forwarder):
 
     def stream(self, utterances: Iterable[Utterance], options: Options, profile: Profile) -> Outputs:
         """`utterances` is drawn on another thread."""
-        with (
-            closing(Backlog(utterances)) as backlog,
-            closing(self._rows(backlog, options, profile)) as incoming,
-        ):
+        with closing(Backlog(utterances)) as backlog, closing(self._rows(backlog, options, profile)) as incoming:
             for key, total, first in incoming:
                 blocks = with_the_rest(first, lambda: next(incoming)[2], total)
                 yield Output(key, (total, first.shape[1]), blocks)

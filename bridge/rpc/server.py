@@ -84,13 +84,7 @@ def serving(
         server.start()
         try:
             for model in models:
-                log.info(
-                    "Serving %s on %s, in %s, at %s",
-                    model.name,
-                    engine.device,
-                    engine.precision,
-                    running.address,
-                )
+                log.info("Serving %s on %s, in %s, at %s", model.name, engine.device, engine.precision, running.address)
             yield running
         finally:
             health_service.enter_graceful_shutdown()

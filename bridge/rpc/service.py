@@ -100,14 +100,7 @@ class Service(BridgeServicer):
             if setup.wants_profile:
                 yield pb.StreamResponse(profile=codec.encode_profile(profile))
             route = "shared memory" if sender else "gRPC"
-            log.log(
-                self._log_level,
-                "Done %d utterances for %s over %s: %s",
-                count,
-                context.peer(),
-                route,
-                profile,
-            )
+            log.log(self._log_level, "Done %d utterances for %s over %s: %s", count, context.peer(), route, profile)
 
     def _receive(self, requests: Iterator[pb.StreamRequest], context: grpc.ServicerContext) -> Iterator[Utterance]:
         blocks = (_checked(request, "block").block for request in requests)
@@ -145,10 +138,7 @@ class Service(BridgeServicer):
             if not is_refused:
                 yield
                 return
-            code, message = (
-                grpc.StatusCode.RESOURCE_EXHAUSTED,
-                f"it has its limit of {MAX_STREAMS} streams open",
-            )
+            code, message = (grpc.StatusCode.RESOURCE_EXHAUSTED, f"it has its limit of {MAX_STREAMS} streams open")
         except BridgeError as error:
             code, message = status_code(error), printable(str(error))[:2000]
         except (CancelledError, grpc.RpcError):

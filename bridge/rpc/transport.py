@@ -55,22 +55,14 @@ def status_code(error: BridgeError) -> grpc.StatusCode:
 
 
 # How a call ends when its server is down, is full, or dies under it.
-_WORTH_RETRYING = (
-    "CANCELLED",
-    "DEADLINE_EXCEEDED",
-    "INTERNAL",
-    "RESOURCE_EXHAUSTED",
-    "UNAVAILABLE",
-    "UNKNOWN",
-)
+_WORTH_RETRYING = ("CANCELLED", "DEADLINE_EXCEEDED", "INTERNAL", "RESOURCE_EXHAUSTED", "UNAVAILABLE", "UNKNOWN")
 
 
 def from_rpc_error(error: grpc.RpcError, server: object) -> BridgeError:
     """The error that a client raises. Only a ServerError may go away by itself."""
     code, details = error.code(), error.details() or ""
     if re.search(
-        r"CERTIFICATE_VERIFY_FAILED|WRONG_VERSION_NUMBER|(?i:verification check failed|not in peer cert)",
-        details,
+        r"CERTIFICATE_VERIFY_FAILED|WRONG_VERSION_NUMBER|(?i:verification check failed|not in peer cert)", details
     ):
         return BridgeError(f"cannot verify the certificate of the server at {server}: {details}")
     if code.name in _WORTH_RETRYING:

@@ -142,12 +142,7 @@ class Reading:
 
 
 def find_readings(
-    session: Session,
-    signature: Signature,
-    dim: int,
-    lengths: tuple[int, int],
-    outputs: list[str],
-    counts: list[str],
+    session: Session, signature: Signature, dim: int, lengths: tuple[int, int], outputs: list[str], counts: list[str]
 ) -> list[Reading]:
     """A reading for each of `outputs` that has a time axis. `counts` are the outputs that may be lengths."""
     runs = [session.run(outputs + counts, make_feed(signature, stack([noise(n, dim)]), [n])) for n in lengths]

@@ -10,12 +10,7 @@ from bridge.importer.nnet1.layer import Body, Layer
 from bridge.kaldi.objects import ObjectReader
 
 # Kaldi has these too. Any other marker means a damaged file.
-UNSUPPORTED = (
-    "KlHmm",
-    "MultiBasisComponent",
-    "SentenceAveragingComponent",
-    "SimpleSentenceAveragingComponent",
-)
+UNSUPPORTED = ("KlHmm", "MultiBasisComponent", "SentenceAveragingComponent", "SimpleSentenceAveragingComponent")
 
 
 @dataclass(frozen=True)

@@ -31,9 +31,7 @@ def time_height_convolution(c: Component, x: Edge) -> Edge:
     at_most(MAX_TABLE, c.integer("HeightOut") * len(heights), "taps")
     wanted = np.arange(c.integer("HeightOut"))[:, None] * c.integer("HeightSubsampleOut") + heights
     rows = np.where(
-        (wanted >= 0) & (wanted < height),
-        np.searchsorted(distinct, times) * height + wanted,
-        len(distinct) * height,
+        (wanted >= 0) & (wanted < height), np.searchsorted(distinct, times) * height + wanted, len(distinct) * height
     )
 
     def emit(g: Graph, *frames: str) -> str:

@@ -1,0 +1,73 @@
+"""The way from an input table through a model to an output, for the commands with Kaldi's names."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+
+from bridge.cli.standing_in import BridgeOptions
+from bridge.engine.profile import Profile
+from bridge.engine.request import Forwarder, Matrix, Options, Output, Utterance
+from bridge.errors import InputError
+from bridge.kaldi.readers import read_matrices
+from bridge.kaldi.specifiers import parse_rspecifier, parse_wspecifier, split_offset
+from bridge.kaldi.streams import is_file_name, open_output, write_all
+from bridge.kaldi.text import to_bytes
+
+log = logging.getLogger(__name__)
+
+
+def read_inputs(rspecifier: str, args: BridgeOptions, forwarder: Forwarder) -> Iterator[Utterance]:
+    """Features, or recordings if that is what the model takes."""
+    if forwarder.sample_rate:
+        from bridge.kaldi.waves import read_waves
+
+        waves = read_waves(rspecifier, args.segments)
+        return (Utterance(key, wave.samples, sample_rate=wave.rate) for key, wave in waves)
+    if args.segments:
+        raise InputError("--segments needs a model that takes a waveform")
+    return (Utterance(key, features) for key, features in read_matrices(rspecifier))
+
+
+def write_outputs(
+    forwarder: Forwarder,
+    utterances: Iterable[Utterance],
+    options: Options,
+    args: BridgeOptions,
+    write: Callable[[Output], None],
+) -> None:
+    """Run the model and `write` each output, with what --greedy-path and --profile ask for."""
+    profile = Profile()
+    best: list[int] = []
+
+    def watched(blocks: Iterable[Matrix]) -> Iterator[Matrix]:
+        for block in blocks:
+            if args.greedy_path:
+                best.extend(block.argmax(axis=1).tolist())
+            start = time.perf_counter()
+            yield block
+            profile.writing_seconds += time.perf_counter() - start
+
+    with ExitStack() as stack:
+        greedy = stack.enter_context(open_output(args.greedy_path)) if args.greedy_path else None
+        for output in stack.enter_context(closing(forwarder.stream(profile.reading(utterances), options, profile))):
+            write(replace(output, blocks=watched(output.blocks)))
+            if greedy:
+                write_all(greedy, to_bytes(f"{output.key} {' '.join(map(str, best))}\n"))
+                best.clear()
+    if args.profile:
+        log.info("Profile: %s", profile)
+
+
+def check_tables(rspecifier: str, wspecifier: str) -> None:
+    """Refuse, before the output is emptied, a missing input or one that is the output."""
+    source, spec = parse_rspecifier(rspecifier).rxfilename, parse_wspecifier(wspecifier)
+    if not is_file_name(source):
+        return
+    if not (path := Path(split_offset(source)[0])).exists():
+        raise InputError(f"{source}: No such file or directory")
+    for name in filter(None, [spec.archive, spec.script] if spec.archive is not None else []):
+        if is_file_name(name) and Path(name).is_file() and path.samefile(name):
+            raise InputError(f"{name} is both the input and the output: expected another name")
