@@ -22,6 +22,7 @@ from bridge.rpc.address import ENVIRONMENT_VARIABLE, Address, TcpAddress, defaul
 from bridge.rpc.metrics import exporting
 from bridge.rpc.security import TOKEN_VARIABLE, Access, is_local
 from bridge.rpc.server import Running, serving
+from bridge.rpc.transport import reuse_message_memory
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ def run(argv: list[str]) -> None:
             sources[source] = Options(frame_subsampling_factor=usual_subsampling(model))
         engine = stack.enter_context(Engine(resources_from(args)))
         server = stack.enter_context(serving(engine, sources, address, access, logging.INFO))
+        reuse_message_memory()
         if metrics:
             log.info("Metrics are at http://%s/metrics", stack.enter_context(exporting(server.service.status, metrics)))
         _serve_until_signalled(server, args.drain_seconds)

@@ -74,6 +74,7 @@ def _on_server(stack: ExitStack, args: BridgeOptions, source: ModelSource) -> Fo
     if not (address := os.environ.get(ENVIRONMENT_VARIABLE) if args.server is None else args.server):
         return None
     from bridge.rpc.client import Client
+    from bridge.rpc.transport import reuse_message_memory
 
     client = Client(
         address,
@@ -92,6 +93,7 @@ def _on_server(stack: ExitStack, args: BridgeOptions, source: ModelSource) -> Fo
         log.warning("Running in this process, because %s", error)
         stack.close()
         return None
+    reuse_message_memory()
     log.info("Running %s on the server at %s, in %s", source.name, model.server.address, model.info.precision)
     return model
 

@@ -99,7 +99,8 @@ def _create(model: bytes, device: Device, threads: int, tf32: bool) -> Any:
     # With an explicit count onnxruntime pins no threads, so the process's CPU affinity holds.
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Threads that spin while they wait take the cores that decoders need.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     # Memory patterns are planned, and kept, for each input shape; utterances rarely repeat one.
     options.enable_mem_pattern = False
     providers: list[Any] = ["CPUExecutionProvider"]
