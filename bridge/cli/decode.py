@@ -54,7 +54,7 @@ def run(argv: list[str]) -> None:
         report = decode(system, model_id, data, args.out.absolute(), args.nj, args.cmd, where)
     log.info("Decoded %d utterances into %s", len(data.keys), args.out)
     if report:
-        print(report)
+        print(f"{report}\n", end="")
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -33,6 +34,8 @@ def run_jobs(jobs: Sequence[Job], launcher: Sequence[str]) -> None:
             ]
         total = sum(len(job.keys) for job in jobs)
         seconds = 0.1 if sys.stderr.isatty() else 60  # a log file keeps every update
+        # tqdm's own lock is a semaphore between processes, which Python 3.14 reports as leaked.
+        tqdm.set_lock(threading.RLock())
         bar = stack.enter_context(tqdm(total=total, desc="decoding", unit="utt", mininterval=seconds))
         unfinished = {job.number: 0 for job in jobs}  # how much of each one's best paths has been counted
         running = True
