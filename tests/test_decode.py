@@ -127,9 +127,11 @@ def test_every_utterance_is_accounted_for(few):
     bridge(*DECODE)
     first = Path("data/feats.scp").read_text().split()[1]
     with Path("data/feats.scp").open("a") as file:
-        file.write(f"speakerless {first}\n")
-    assert "1 utterances were not decoded" in refused(*DECODE)
-    assert Path("out/skipped").read_text() == "speakerless\n"
+        file.write(f"speakerless {first}\nempty empty.mat\n")
+    shell("echo [ ] > empty.mat; echo empty allison >> data/utt2spk")
+    assert "2 utterances were not decoded" in refused(*DECODE, "--nj=2")
+    assert Path("out/skipped").read_text() == "empty\nspeakerless\n"
+    assert len(read_map("out/text")) == 6
     assert not Path("out/wer").exists()
 
     write_table("ark:nan.ark", {"k": np.full((9, 13), np.nan, np.float32)})

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from bridge.cli.arguments import make_parser
 from bridge.cli.connecting import add_access_arguments, connect
 from bridge.cli.env import SHIMS
-from bridge.errors import BridgeError
+from bridge.errors import BridgeError, ServerError
 from bridge.importer.graph import Graph, floats, make_model, tensor
 from bridge.kaldi import programs
 from bridge.model.device import NoGpuError, choose_device, gpu_name
@@ -123,6 +123,8 @@ def _server(args: argparse.Namespace) -> Finding:
     if not is_named:
         others = f" ({serving[0]}, but jobs are not told of it)" if serving else ""
         return Finding("note", f"none is named, so each job runs its own model{others}", f"to share one, {remedy}")
-    if errors := [str(answer) for _, answer in answers if isinstance(answer, BridgeError)]:
-        return Finding("FAIL", "; ".join(errors), f"{remedy}; or unset {ENVIRONMENT_VARIABLE}")
+    if errors := [answer for _, answer in answers if isinstance(answer, BridgeError)]:
+        is_down = all(isinstance(error, ServerError) for error in errors)
+        remedy = f"{remedy}; or unset {ENVIRONMENT_VARIABLE}" if is_down else "check --tls-ca and --token-file"
+        return Finding("FAIL", "; ".join(map(str, errors)), remedy)
     return Finding("ok", "; ".join(serving))

@@ -82,7 +82,8 @@ class System:
 
     def feature_commands(self, tables: Path) -> list[Command]:
         """The pipeline that prepares the features of the data in the folder `tables`."""
-        commands: list[Command] = [["copy-feats", f"scp:{tables}/feats.scp", "ark:-"]]
+        # A plain copy, except that it skips an empty utterance, which would end apply-cmvn and the whole job.
+        commands: list[Command] = [["subsample-feats", "--n=1", f"scp:{tables}/feats.scp", "ark:-"]]
         if self.online_cmvn:
             options, stats = self.online_cmvn
             speakers = [f"--spk2utt=ark:{tables}/spk2utt"]

@@ -85,11 +85,7 @@ class Service(BridgeServicer):
             sender = None
             if setup.wants_shared_memory:
                 with suppress(OSError):  # out of descriptors, say: plain messages still work
-                    sender = (
-                        stack.enter_context(shared_memory.Sender(context.is_active))
-                        if shared_memory.IS_AVAILABLE
-                        else None
-                    )
+                    sender = stack.enter_context(shared_memory.Sender(context.is_active))
                 yield pb.StreamResponse(shared_memory=sender.offer if sender else pb.SharedMemory())
                 sender = sender if _next(requests, "uses_shared_memory").uses_shared_memory else None
             profile, count = Profile(), 0
@@ -138,7 +134,7 @@ class Service(BridgeServicer):
             if not is_refused:
                 yield
                 return
-            code, message = (grpc.StatusCode.RESOURCE_EXHAUSTED, f"it has its limit of {MAX_STREAMS} streams open")
+            code, message = grpc.StatusCode.RESOURCE_EXHAUSTED, f"it has its limit of {MAX_STREAMS} streams open"
         except BridgeError as error:
             code, message = status_code(error), printable(str(error))[:2000]
         except (CancelledError, grpc.RpcError):

@@ -26,10 +26,12 @@ IS_AVAILABLE = hasattr(os, "memfd_create")
 
 
 class Sender(ExitStack):
-    """The server's end."""
+    """The server's end. Raises OSError if it cannot be set up."""
 
     def __init__(self, is_wanted: Callable[[], bool]) -> None:
         super().__init__()
+        if not IS_AVAILABLE:
+            raise OSError("this system has no memfd_create")
         self._is_wanted, self._free, self._next = is_wanted, SLOTS, 0
         name = f"kaldi-bridge-{os.urandom(16).hex()}"
         with ExitStack() as stack:

@@ -59,12 +59,17 @@ def _block_affine(c: Component, x: Edge) -> Edge:
 def _batch_norm(c: Component, x: Edge) -> Edge:
     mean, variance = (c.vector(name).astype(np.float64) for name in ("StatsMean", "StatsVar"))
     if c.real("Count") == 0:
-        log.warning("A BatchNormComponent was never trained: Kaldi invents statistics, and here they are 0 and 1")
+        _warn_untrained()
         mean, variance = np.zeros(1), np.ones(1)
     if mean.shape != variance.shape or c.real("Epsilon") <= 0:
         raise InputError("expected a variance for each mean, and an epsilon above 0")
     scale = c.real("TargetRms") / np.sqrt(np.maximum(variance, 0) + c.real("Epsilon"))
     return ir.scaled(x, scale, -mean * scale)
+
+
+@functools.cache
+def _warn_untrained() -> None:
+    log.warning("A BatchNormComponent was never trained: Kaldi invents statistics, and here they are 0 and 1")
 
 
 def _scale_and_offset(c: Component, x: Edge) -> Edge:
