@@ -156,6 +156,25 @@ def test_a_slip_of_the_hand_loses_no_file():
     assert Path("feats.ark").read_bytes() == before
 
 
+@pytest.mark.parametrize("command", ["nnet-forward", "nnet3-compute"])
+@pytest.mark.parametrize("output", ["ark:./b.ark", "ark,scp:b.ark,new.scp", "ark,scp:new.ark,b.ark"])
+def test_an_archive_that_the_input_scp_points_into_is_kept(command, output):
+    shell("copy-feats ark:feats.ark ark,scp:a.ark,a.scp && copy-feats ark:feats.ark ark,scp:b.ark,b.scp")
+    key, location = Path("b.scp").read_text().split()[:2]
+    Path("all.scp").write_text(Path("a.scp").read_text() + f"last-{key} {location}[0:0]\n")
+    before = Path("b.ark").read_bytes()
+    message = refused(command, dnn("net"), "scp:all.scp", output)
+    assert Path("b.ark").read_bytes() == before
+    assert re.search(f"all.scp: key last-{key}: .*b.ark is both the input and the output", message)
+
+
+def test_an_old_output_that_the_input_scp_does_not_name_is_replaced():
+    shell("copy-feats ark:feats.ark ark,scp:a.ark,a.scp")
+    Path("out").write_text("old")
+    bridge("nnet-forward", dnn("net"), "scp:a.scp", "ark:out")
+    assert list(read_table("ark:out")) == list(read_table(FEATS))
+
+
 def test_an_optional_gpu_is_optional():
     assert_matches_kaldi(dnn("net"), FEATS, ours=["--use-gpu=optional", "--threads=0"])
 

@@ -1,6 +1,7 @@
 """The way from an input table through a model to an output, for the commands with Kaldi's names."""
 
 import logging
+import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
@@ -10,11 +11,11 @@ from pathlib import Path
 from bridge.cli.standing_in import BridgeOptions
 from bridge.engine.profile import Profile
 from bridge.engine.request import Forwarder, Matrix, Options, Output, Utterance
-from bridge.errors import InputError
+from bridge.errors import InputError, naming
 from bridge.kaldi.readers import read_matrices
-from bridge.kaldi.specifiers import parse_rspecifier, parse_wspecifier, split_offset
-from bridge.kaldi.streams import is_file_name, open_output, write_all
-from bridge.kaldi.text import to_bytes
+from bridge.kaldi.specifiers import parse_rspecifier, parse_wspecifier, split_offset, split_range
+from bridge.kaldi.streams import is_file_name, open_input, open_output, write_all
+from bridge.kaldi.text import numbered_lines, split_key, to_bytes
 
 log = logging.getLogger(__name__)
 
@@ -62,12 +63,26 @@ def write_outputs(
 
 
 def check_tables(rspecifier: str, wspecifier: str) -> None:
-    """Refuse, before the output is emptied, a missing input or one that is the output."""
-    source, spec = parse_rspecifier(rspecifier).rxfilename, parse_wspecifier(wspecifier)
-    if not is_file_name(source):
+    """Refuse, before the output is emptied, a missing input or one that is, or points into, the output."""
+    table, spec = parse_rspecifier(rspecifier), parse_wspecifier(wspecifier)
+    if not is_file_name(source := table.rxfilename):
         return
     if not (path := Path(split_offset(source)[0])).exists():
         raise InputError(f"{source}: No such file or directory")
-    for name in filter(None, [spec.archive, spec.script] if spec.archive is not None else []):
-        if is_file_name(name) and Path(name).is_file() and path.samefile(name):
-            raise InputError(f"{name} is both the input and the output: expected another name")
+    names = filter(None, [spec.archive, spec.script] if spec.archive is not None else [])
+    outputs = [name for name in names if is_file_name(name) and Path(name).is_file()]
+    if not outputs or not path.is_file():  # a FIFO can be read only once
+        return
+
+    def refuse_output(file: str) -> None:
+        for name in outputs:
+            if os.path.isfile(file) and os.path.samefile(file, name):
+                raise InputError(f"{name} is both the input and the output: expected another name")
+
+    refuse_output(str(path))
+    if table.is_script:
+        with naming(source), open_input(source) as stream:
+            for _, line in numbered_lines(stream):
+                key, location = split_key(line)
+                with naming(f"key {key}"):
+                    refuse_output(split_offset(split_range(location)[0])[0])
