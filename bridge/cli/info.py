@@ -36,8 +36,8 @@ def findings(d: Description) -> dict[str, str]:
         lines["waveform"] = f"{d.sample_rate} Hz, {_SCALES[d.waveform_scale]}"
     if s.lengths:
         lines["lengths in"] = f"{s.lengths}, {s.lengths_dtype} {s.lengths_form}"
-    if d.chunking and d.chunking.ivector_dim:
-        lines["i-vector"] = f"{d.chunking.ivector_dim} dimensions"
+    if d.ivector_dim:
+        lines["i-vector"] = f"{d.ivector_dim} dimensions"
     lines["output"] = f"{_axes(s.output, s.output_layout, d.output_dim)}, {d.output_kind}"
     if s.output_lengths:
         lines["lengths out"] = s.output_lengths

@@ -89,7 +89,6 @@ def _serve_until_signalled(server: Running, drain_seconds: float) -> None:
 
 
 def _for_clients(address: Address) -> Address:
-    is_wildcard = isinstance(address, TcpAddress) and address.host in ("0.0.0.0", "::")
-    return (
-        TcpAddress(socket.gethostname(), address.port) if isinstance(address, TcpAddress) and is_wildcard else address
-    )
+    if isinstance(address, TcpAddress) and address.host in ("0.0.0.0", "::"):
+        return TcpAddress(socket.gethostname(), address.port)
+    return address

@@ -1,5 +1,6 @@
 """The way from an input table through a model to an output, for the commands with Kaldi's names."""
 
+import functools
 import logging
 import os
 import time
@@ -13,8 +14,8 @@ from bridge.engine.profile import Profile
 from bridge.engine.request import Forwarder, Matrix, Options, Output, Utterance
 from bridge.errors import InputError, naming
 from bridge.kaldi.readers import read_matrices
-from bridge.kaldi.specifiers import parse_rspecifier, parse_wspecifier, split_offset, split_range
-from bridge.kaldi.streams import is_file_name, open_input, open_output, write_all
+from bridge.kaldi.specifiers import parse_rspecifier, parse_wspecifier, split_offset
+from bridge.kaldi.streams import file_of, is_file_name, open_input, open_output, write_all
 from bridge.kaldi.text import numbered_lines, split_key, to_bytes
 
 log = logging.getLogger(__name__)
@@ -74,9 +75,10 @@ def check_tables(rspecifier: str, wspecifier: str) -> None:
     if not outputs or not path.is_file():  # a FIFO can be read only once
         return
 
-    def refuse_output(file: str) -> None:
+    @functools.cache  # most entries share a few archives
+    def refuse_output(file: str | None) -> None:
         for name in outputs:
-            if os.path.isfile(file) and os.path.samefile(file, name):
+            if file and os.path.isfile(file) and os.path.samefile(file, name):
                 raise InputError(f"{name} is both the input and the output: expected another name")
 
     refuse_output(str(path))
@@ -85,4 +87,4 @@ def check_tables(rspecifier: str, wspecifier: str) -> None:
             for _, line in numbered_lines(stream):
                 key, location = split_key(line)
                 with naming(f"key {key}"):
-                    refuse_output(split_offset(split_range(location)[0])[0])
+                    refuse_output(file_of(location))

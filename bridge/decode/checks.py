@@ -60,8 +60,7 @@ def check_tokens(system: System, data: Data, forward_options: Sequence[str]) -> 
 
 
 def _check_ivectors(system: System, data: Data) -> None:
-    model, chunking = system.experiment.network, system.description.chunking
-    expected = chunking.ivector_dim if chunking else 0
+    model, expected = system.experiment.network, system.description.ivector_dim
     if not system.ivectors:
         if expected:
             raise InputError(f"{model} takes i-vectors of {expected} dimensions: name their folder with --ivectors")

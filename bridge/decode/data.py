@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from bridge.errors import InputError
-from bridge.kaldi.specifiers import split_offset, split_range
-from bridge.kaldi.streams import is_file_name
+from bridge.kaldi.streams import file_of
 from bridge.kaldi.text import read_map, split_key, to_bytes
 
 log = logging.getLogger(__name__)
@@ -76,12 +75,6 @@ def _read_references(path: Path, keys: Container[str]) -> Table:
         key, *words = [key, *text.split()] if key in keys else f"{key} {text}".split() or [key]
         references[key] = " ".join(words)
     return references
-
-
-def file_of(location: str) -> str | None:
-    """The file that an scp entry points into; None for a pipe."""
-    name = split_range(location)[0]
-    return split_offset(name)[0] if is_file_name(name) else None
 
 
 def read_scp(path: Path) -> Table:

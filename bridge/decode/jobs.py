@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bridge import __version__
-from bridge.decode.data import Table, file_of
+from bridge.decode.data import Table
 from bridge.decode.system import System
 from bridge.kaldi.programs import pipeline
+from bridge.kaldi.streams import file_of
 from bridge.kaldi.text import write_lines, write_map
 
 

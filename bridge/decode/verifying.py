@@ -39,7 +39,7 @@ def largest_difference(source: ModelSource, imported: bytes) -> float:
 
 def _write_inputs(model: LocalModel, folder: Path) -> list[Utterance]:
     rng, description = np.random.default_rng(0), model.description
-    ivector_dim = description.chunking.ivector_dim if description.chunking else 0
+    ivector_dim = description.ivector_dim
     utterances = []
     with open_writer(f"ark:{folder}/feats") as write, open_writer(f"ark:{folder}/ivectors") as write_ivector:
         for frames in _LENGTHS:

@@ -35,7 +35,7 @@ def check_utterance(utterance: Utterance, options: Options, description: Descrip
         raise InputError(f"the features have {features.shape[1]} columns, but {model} takes {description.input_dim}")
     if not is_finite(features):
         raise InputError("NaN or inf found in features")
-    ivector_dim = description.chunking.ivector_dim if description.chunking else 0
+    ivector_dim = description.ivector_dim
     if (given_dim := 0 if ivectors is None else ivectors.shape[1]) != ivector_dim:
         raise InputError(f"its i-vector has {given_dim} dimensions, but {model} takes {ivector_dim}")
     if ivectors is not None and ivector_dim:

@@ -81,8 +81,7 @@ class Network:
         d = self.description
         rng = np.random.default_rng(0)
         features = rng.standard_normal((d.sample_rate or 61, d.input_dim or 40), np.float32)
-        ivector_dim = d.chunking.ivector_dim if d.chunking else 0
-        ivectors = rng.standard_normal((1, ivector_dim), np.float32) if ivector_dim else None
+        ivectors = rng.standard_normal((1, d.ivector_dim), np.float32) if d.ivector_dim else None
         batch = [next(cut(Utterance("", features, ivectors, d.sample_rate), d, Options(), 1, len(features)))]
         try:
             (plain,) = self.run(d.signature.output, Steps(), batch)

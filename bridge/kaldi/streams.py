@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import cast
 
 from bridge.errors import InputError
-from bridge.kaldi.specifiers import split_offset
+from bridge.kaldi.specifiers import split_offset, split_range
 
 _BUFFER_BYTES = 1 << 16
 _STDOUT_NAMES = ("", "-", "/dev/stdout", "/dev/fd/1", "/proc/self/fd/1")
@@ -36,6 +36,12 @@ def real_stdout() -> int:
 def is_file_name(name: str) -> bool:
     """Whether `name` is neither a pipe nor a standard stream."""
     return name not in _STDOUT_NAMES and not name.startswith("|") and not name.endswith("|")
+
+
+def file_of(location: str) -> str | None:
+    """The file that an scp entry points into; None for a pipe."""
+    name = split_range(location)[0]
+    return split_offset(name)[0] if is_file_name(name) else None
 
 
 @contextmanager

@@ -84,6 +84,11 @@ class Description:
     network_digest: str = ""
     transform_digest: str = ""
 
+    @property
+    def ivector_dim(self) -> int:
+        """0 if the model takes no i-vector."""
+        return self.chunking.ivector_dim if self.chunking else 0
+
     def output_frames(self, frames: int) -> int:
         """The length of the output, for a model that may be padded."""
         return max(-(-(frames + self.length_offset) // self.subsampling), 0)

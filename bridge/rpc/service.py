@@ -169,6 +169,6 @@ def _describe(model: LocalModel, precision: str) -> pb.Model:
         precision=precision,
         input_dim=description.input_dim,
         output_dim=description.output_dim,
-        ivector_dim=description.chunking.ivector_dim if description.chunking else 0,
+        ivector_dim=description.ivector_dim,
         sample_rate=description.sample_rate,
     )

@@ -31,7 +31,7 @@ def _rewrite(output: Node, rules: tuple[Callable[[Node, Readers], bool], ...]) -
     changed = True
     while changed:
         changed = False
-        nodes = [node for group in ir.groups(output) for node in group]
+        nodes = ir.nodes(output)
         readers = Counter(source for node in nodes for source in {edge.node for edge in node.inputs})
         for node in nodes:
             for rule in rules:
@@ -44,7 +44,7 @@ def _rewrite(output: Node, rules: tuple[Callable[[Node, Readers], bool], ...]) -
 
 def _check_no_empty_cycle(output: Node) -> None:
     """A recurrence with no IfDefined could never start, and would be unrolled for ever."""
-    nodes = [node for group in ir.groups(output) for node in group]
+    nodes = ir.nodes(output)
     required = {node: Node(node.op, node.dim) for node in nodes}
     for node, copy in required.items():
         edges = node.inputs[1:] if isinstance(node.op, ir.Failover) else node.inputs
@@ -136,7 +136,7 @@ def _defer_scales(output: Node) -> None:
     """A residual sum a * x + y + b becomes x + y / a, and its readers take over the a and the b."""
     nodes = [group[0] for group in ir.groups(output) if not ir.is_recurrent(group)]
     readers: dict[Node, list[Node]] = {}
-    for node in (node for group in ir.groups(output) for node in group):
+    for node in ir.nodes(output):
         for edge in node.inputs:
             readers.setdefault(edge.node, []).append(node)
     for node in nodes:

@@ -11,7 +11,7 @@ from bridge.importer.nnet3.ir import Edge, Node
 
 def mind_gaps(output: Node) -> None:
     """Give each Failover whose first input may have gaps a first input that falls back there too."""
-    nodes = [node for group in ir.groups(output) for node in group]
+    nodes = ir.nodes(output)
     gappy = {node for node in nodes if _is_choice(node)}
     while added := {n for n in nodes if n not in gappy and not _is_optional(n) and _reads(n, gappy)}:
         gappy |= added

@@ -171,6 +171,11 @@ def groups(output: Node) -> list[list[Node]]:
     return found
 
 
+def nodes(output: Node) -> list[Node]:
+    """The nodes of all `groups`, in their order."""
+    return [node for group in groups(output) for node in group]
+
+
 def is_recurrent(group: list[Node]) -> bool:
     """Whether a group from `groups` feeds back into itself."""
     return len(group) > 1 or any(edge.node is group[0] for edge in group[0].inputs)
