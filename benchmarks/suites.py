@@ -1,6 +1,5 @@
 """The measurements. Each suite yields rows."""
 
-import re
 import shlex
 import sys
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ from benchmarks.measuring import Cost, alternate, difference, measure, peak_mult
 from benchmarks.report import Row
 from benchmarks.workloads import BRIDGE, PERIOD, Workload
 from bridge.kaldi import programs
-from bridge.kaldi.text import read_lines, read_map, write_lines
+from bridge.kaldi.text import read_lines, write_lines
 from bridge.model.device import usable_cores
 
 ROOT = Path(__file__).parents[1]
@@ -88,12 +87,12 @@ class Bench:
                 if option
                 else require_same("ark:ours.ark", "ark:kaldi.ark")
             )
-        theirs, *costs = alternate(self.rounds, [kaldi(work)], *([ours(work, *o.split())] for o in targets), cores=1)
-        for (option, target), cost, error in zip(targets.items(), costs, errors, strict=True):
+        theirs, *measured = alternate(self.rounds, [kaldi(work)], *([ours(work, *o.split())] for o in targets), cores=1)
+        for (option, target), cost, error in zip(targets.items(), measured, errors, strict=True):
             share = work.multiplies * work.frames / cost.seconds / self.peak
             details = (
                 f"{work.frames / cost.seconds:,.0f} against {work.frames / theirs.seconds:,.0f} frames/s; "
-                f"{share:.0%} of peak; {_costs(cost, theirs)}; off by {error:.1g}"
+                f"{share:.0%} of peak; {costs(cost, theirs)}; off by {error:.1g}"
             )
             yield Row(f"{name}{f', `{option}`' * bool(option)}", theirs.seconds / cost.seconds, target, details)
 
@@ -171,13 +170,10 @@ class Bench:
         lines = [line for _, line in read_lines("all.scp")]
         for job in range(count):
             write_lines(Path(f"all.{job}.scp"), lines[job::count])
-        workloads.graph("graph")
-        programs.run(["nnet3-am-init", "graph/final.mdl", "tdnnf.raw", "tdnnf.mdl"])
-        programs.run([*BRIDGE, "import", "tdnnf.mdl", "tdnnf.onnx", "--frame-subsampling-factor=3"])
-        write_lines(Path("frame_subsampling_factor"), ["3"])
-        each = [Workload("nnet3-compute", (*_CHAIN, "tdnnf.mdl", f"scp:all.{job}.scp"), 0, 0) for job in range(count)]
+        programs.run([*BRIDGE, "import", "tdnnf.raw", "tdnnf.onnx", "--frame-subsampling-factor=3"])
+        each = [Workload("nnet3-compute", (*_CHAIN, "tdnnf.raw", f"scp:all.{job}.scp"), 0, 0) for job in range(count)]
         name = f"{self.device}, {count} jobs"
-        with server("tdnnf.mdl", f"--device={self.device}") as (address, _):
+        with server("tdnnf.raw", f"--device={self.device}") as (address, _):
             through = f"--server={address}"
             measure(*(ours(work, through, output=f"ark:scores.{job}.ark") for job, work in enumerate(each)))
             require_same("ark:scores.0.ark", f"ark:{kaldi(each[0], 'ark:-')} 2> /dev/null |")
@@ -192,40 +188,9 @@ class Bench:
                 3.0 if is_gpu else None,
                 details,
             )
-            yield from self._decodes(name, count, through, is_gpu)
-
-    def _decodes(self, name: str, count: int, through: str, is_gpu: bool) -> Iterator[Row]:
-        search = (
-            "--acoustic-scale=1 --beam=15 --lattice-beam=4 --max-active=7000 --allow-partial tdnnf.mdl graph/HCLG.fst"
-        )
-        commands = {
-            "search": f"latgen-faster-mapped {search} ark:scores.JOB.ark",
-            "kaldi": f"nnet3-latgen-faster {_CHAIN[1]} {search} scp:all.JOB.scp",
-            "ours": f"{shlex.join(BRIDGE)} nnet3-latgen-faster {through} {_CHAIN[1]} {search} scp:all.JOB.scp",
-        }
-        sides = (
-            [f"{text} ark:/dev/null ark,t:{side}.JOB.int".replace("JOB", str(job)) for job in range(count)]
-            for side, text in commands.items()
-        )
-        alone, stock, served = alternate(1, *sides)
-        paths = [read_map(f"cat {side}.*.int |", allow_empty=True) for side in ("ours", "kaldi")]
-        same = sum(paths[0].get(key) == path for key, path in paths[1].items())
-        arcs = int(re.findall(r"# of arcs +(\d+)", programs.run(["fstinfo", "graph/HCLG.fst"]))[0])
-        details = (
-            f"{served.seconds:.1f} against {stock.seconds:.1f} s; {same} of {len(paths[1])} best paths the "
-            f"same; {arcs / 1e6:.1f}M arcs"
-        )
-        yield Row(f"{name}: whole decode, against stock Kaldi", stock.seconds / served.seconds, None, details)
-        details = f"{served.seconds:.1f} against {alone.seconds:.1f} s"
-        yield Row(
-            f"{name}: whole decode's time, against the search alone",
-            served.seconds / alone.seconds,
-            1.1 if is_gpu else None,
-            details,
-            is_cost=True,
-        )
 
 
-def _costs(cost: Cost, theirs: Cost) -> str:
+def costs(cost: Cost, theirs: Cost) -> str:
+    """The CPU time and memory of both sides."""
     seconds = f"{cost.cpu_seconds:.1f} against {theirs.cpu_seconds:.1f} CPU s"
     return f"{seconds}; {cost.megabytes:.0f} against {theirs.megabytes:.0f} MB"

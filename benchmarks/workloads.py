@@ -1,4 +1,4 @@
-"""Seeded networks of realistic size from Kaldi's own tools, with features and a graph for them."""
+"""Seeded networks of realistic size from Kaldi's own tools, with features for them; and a CTC system."""
 
 import itertools
 import re
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bridge.api import open_writer
 from bridge.kaldi import programs
@@ -16,7 +17,7 @@ from bridge.kaldi.text import write_lines
 
 BRIDGE = (sys.executable, "-P", "-m", "bridge")
 DIM, IVECTOR_DIM, PERIOD, PDFS = 40, 100, 10, 6016
-_WORDS, _BIGRAMS = 50_000, 2_000_000
+_WORDS, _BIGRAMS = 50_000, 500_000
 
 
 @dataclass(frozen=True)
@@ -140,24 +141,35 @@ def tdnn_lstm(name: str) -> float:
     return c.write(name, f"Offset({c.linear(x, 512, PDFS)}, 5)")
 
 
-def graph(folder: str) -> None:
-    """A random lexicon and bigram over PDFS units. Words begin and end with few units, as with phones."""
-    rng = np.random.default_rng(0)
-    write_lines(Path("tokens"), (f"{'<blk>' if unit == 0 else f't{unit}'} {unit}" for unit in range(PDFS)))
-    units = (
-        [rng.integers(1, 100), *rng.integers(100, PDFS, rng.integers(2, 7)), rng.integers(1, 40)] for _ in range(_WORDS)
-    )
-    write_lines(Path("lexicon"), (f"w{word} {' '.join(f't{u}' for u in each)}" for word, each in enumerate(units)))
-    write_lines(Path("arpa"), _arpa(rng))
+def ctc_system(folder: str, seconds: float) -> None:
+    """A CTC graph of 50,000 words spelled in letters, and in `folder`/scores.ark a model's peaky, noisy output."""
+    rng, letters = np.random.default_rng(0), "etaoinshrdlcumwfgypbvkjxqz"
+    tokens, frequencies = ["<pad>", "|", *letters], 1 / np.arange(4, 4 + len(letters))
+    words: dict[str, None] = {}
+    while len(words) < _WORDS:
+        length = rng.integers(2, 5 + np.log(1 + len(words)) // 1.5)
+        words["".join(rng.choice(list(letters), length, p=frequencies / frequencies.sum()))] = None
+    zipf = 1 / np.arange(1, _WORDS + 1)
+    zipf /= zipf.sum()
+    write_lines(Path("tokens"), (f"{token} {column}" for column, token in enumerate(tokens)))
+    write_lines(Path("arpa"), _arpa(rng, list(words), zipf))
     shutil.rmtree(folder, ignore_errors=True)
-    programs.run([*BRIDGE, "mkgraph", "--tokens=tokens", "--lexicon=lexicon", "--lm=arpa", folder])
+    programs.run([*BRIDGE, "mkgraph", "--tokens=tokens", "--lm=arpa", folder])
+    total = 0
+    with open_writer(f"ark:{folder}/scores.ark") as write:
+        while total < 50 * seconds:
+            text = "|".join(rng.choice(list(words), rng.integers(5, 30), p=zipf)) + "|"
+            frames = [at for letter in text for at in [tokens.index(letter), *[0] * rng.integers(1, 4)]]
+            logits = 1.5 * rng.standard_normal((len(frames), len(tokens)))
+            logits[range(len(frames)), frames] += rng.normal(8, 2.5, len(frames))
+            write(f"u{total:08}", (logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)).astype(np.float32))
+            total += len(frames)
 
 
-def _arpa(rng: np.random.Generator) -> Iterator[str]:
-    zipf = 1 / np.arange(1, _WORDS + 1) / np.log(1.78 * _WORDS)
-    pairs = np.unique(rng.choice(_WORDS, (_BIGRAMS, 2), p=zipf / zipf.sum()), axis=0)
+def _arpa(rng: np.random.Generator, words: list[str], zipf: NDArray[np.float64]) -> Iterator[str]:
+    pairs = np.unique(rng.choice(_WORDS, (_BIGRAMS, 2), p=zipf), axis=0)
     yield f"\\data\\\nngram 1={_WORDS + 2}\nngram 2={len(pairs)}\n\\1-grams:\n-99 <s> 0\n-1.5 </s>"
-    yield from (f"{np.log10(p):.3f} w{word} -0.5" for word, p in enumerate(zipf))
+    yield from (f"{np.log10(p):.3f} {word} -0.5" for word, p in zip(words, zipf, strict=True))
     yield "\\2-grams:"
-    yield from (f"{np.log10(zipf[b]) / 2 - 0.5:.3f} w{a} w{b}" for a, b in pairs)
+    yield from (f"{np.log10(zipf[b]) / 2 - 0.5:.3f} {words[a]} {words[b]}" for a, b in pairs)
     yield "\\end\\"

@@ -16,6 +16,10 @@ class UnsupportedModelError(InputError):
     """A well-formed Kaldi model uses something that has no ONNX translation here."""
 
 
+class UnsupportedGraphError(InputError):
+    """A decoding graph is of an FST type that only Kaldi's decoder can search."""
+
+
 class OutOfMemoryError(InputError):
     """The device has too little memory for a batch."""
 

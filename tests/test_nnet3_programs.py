@@ -88,7 +88,7 @@ def test_kaldis_unmodified_decode_script(digits, stock_scripts):
         for options, address, where in (
             ([], "", "in this process"),
             ([], served.address, "on the server"),
-            (["--num-threads", "2"], "", "latgen-faster-mapped-parallel"),
+            (["--num-threads", "2"], "", "nnet3-latgen-faster-parallel[kaldi-bridge"),
             (["--use-gpu", "true", "--num-threads", "2"], served.address, "nnet3-latgen-faster-batch[kaldi-bridge"),
         ):
             paths, log = decode("ours", *options, address=address)

@@ -242,10 +242,11 @@ def processes_in(folder):
 
 @pytest.fixture
 def gated(demo, tmp_path, monkeypatch):
-    """The demo's first six utterances, with a decoder that holds up job 2 for as long as the file `hold` exists."""
+    """The demo's first six utterances, with a feature program that holds up job 2 while the file `hold` exists."""
     shell("head -6 data/feats.scp > few; mv few data/feats.scp; mkdir -p kaldi/bin; touch hold")
-    real = shell("command -v latgen-faster-mapped").stdout.strip()
-    gate = Path("kaldi/bin/latgen-faster-mapped")
+    shell('ln -s "$(command -v latgen-faster-mapped)" kaldi/bin')
+    real = shell("command -v subsample-feats").stdout.strip()
+    gate = Path("kaldi/bin/subsample-feats")
     gate.write_text(
         f'#!/bin/bash\n[[ "$*" == *jobs/2/* ]] && while [ -e hold ]; do sleep 0.1; done\nexec {real} "$@"\n'
     )
@@ -318,7 +319,7 @@ def test_a_launcher_with_and_without_servers(gated, tmp_path):
         with running(BRIDGE, *DECODE, "--nj=2", "--cmd=./queue.pl", f"--server={served.address}") as decode:
             wait_for(lambda: list(Path("out").glob("jobs/2/run-*")))
             served.send_signal(signal.SIGSTOP)
-            wait_for(lambda: list(Path("out").glob("jobs/2/run-*/words.int")))
+            wait_for(lambda: "nnet3-latgen-faster" in shell("cat out/log/decode.2.log", check=False).stdout)
             decode.terminate()
             decode.wait()
         wait_for(lambda: processes_in(tmp_path) == {served.pid}, 15)

@@ -17,6 +17,7 @@ from bridge.decode.checks import check_sizes, check_tokens
 from bridge.decode.data import Data
 from bridge.decode.decoding import decode
 from bridge.decode.system import Search
+from bridge.dropin.decoder import SEARCH_HELP, SEARCHES, choose_search
 from bridge.errors import InputError
 from bridge.kaldi.programs import use_kaldi
 from bridge.model.device import usable_cores
@@ -34,6 +35,7 @@ _CHUNK_OPTIONS = (
 
 def run(argv: list[str]) -> None:
     args = _parser().parse_args(argv[1:])
+    args.decoder = choose_search(args.decoder)
     use_kaldi()
     experiment = Experiment.find(args.model.absolute())
     if args.srcdir:
@@ -85,6 +87,7 @@ def _parser() -> argparse.ArgumentParser:
         add(f"--{name.replace('_', '-')}", type=int, metavar="N")
     add("--looped", action="store_true", default=None)
     add = parser.add_argument_group("search (the defaults are those of Kaldi's recipes for such a model)").add_argument
+    add("--search", dest="decoder", choices=SEARCHES, help=SEARCH_HELP)
     for name, default in vars(Search()).items():
         add(f"--{name.replace('_', '-')}", type=positive(type(default)), metavar="X")
     return parser

@@ -19,6 +19,7 @@ COMMANDS = {
     "nnet-forward": ("nnet_forward", "Kaldi's nnet-forward, for nnet1 and ONNX models"),
     "nnet3-compute": ("nnet3_compute", "Kaldi's nnet3-compute, for nnet3 and ONNX models"),
     "nnet3-latgen-faster": ("nnet3_latgen_faster", "Kaldi's nnet3-latgen-faster, likewise"),
+    "latgen-faster-mapped": ("latgen_faster_mapped", "Kaldi's latgen-faster-mapped, with a faster search"),
     "env": ("env", "print the shell lines that put Kaldi's program names first on PATH"),
     "serve": ("serve", "hold models and run them for any number of jobs"),
     "status": ("status", "show a server's models, device and load"),
@@ -30,6 +31,7 @@ COMMANDS = {
     "install-kaldi": ("install_kaldi", "install conda-forge's build of Kaldi into a folder"),
 }
 ALIASES = {
+    "latgen-faster-mapped-parallel": "latgen-faster-mapped",
     "nnet3-compute-batch": "nnet3-compute",
     "nnet3-latgen-faster-batch": "nnet3-latgen-faster",
     "nnet3-latgen-faster-parallel": "nnet3-latgen-faster",
@@ -87,7 +89,7 @@ def _terminate(number: int, _: object) -> NoReturn:
 
 
 def _usage() -> str:
-    commands = "\n".join(f"  {name:<21}{summary}" for name, (_, summary) in COMMANDS.items())
+    commands = "\n".join(f"  {name:<22}{summary}" for name, (_, summary) in COMMANDS.items())
     return (
         f"usage: kaldi-bridge COMMAND [--help]\n\n{commands}\n\n"
         "example:\n  kaldi-bridge decode --model exp/dnn --graph exp/dnn/graph --data data/test --out decode"

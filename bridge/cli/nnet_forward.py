@@ -5,15 +5,12 @@ import logging
 import time
 from dataclasses import dataclass
 
-import numpy as np
-
 from bridge.cli.standing_in import BridgeOptions, open_forwarder
 from bridge.cli.streaming import check_tables, read_inputs, write_outputs
+from bridge.dropin.priors import PRIOR_FLOOR, read_log_priors
 from bridge.engine.request import Output
 from bridge.errors import InputError
-from bridge.frames.priors import DISABLED, log_priors
 from bridge.kaldi.log import verbose_level
-from bridge.kaldi.objects import open_object
 from bridge.kaldi.options import option, parse_command_line
 from bridge.kaldi.streams import reserve_stdout
 from bridge.kaldi.writers import Write, open_writer
@@ -34,14 +31,14 @@ class Arguments(BridgeOptions):
     apply_log: bool = option(False, "Take the log of the output")
     class_frame_counts: str = option("", "Vector of pdf counts, whose log-priors are subtracted")
     prior_scale: float = option(1.0, "Scale on the log-priors")
-    prior_floor: float = option(1e-10, "A pdf whose prior is under this is disabled")
+    prior_floor: float = option(PRIOR_FLOOR, "A pdf whose prior is under this is disabled")
 
 
 def run(argv: list[str]) -> None:
     reserve_stdout()
     args, (model, rspecifier, wspecifier) = parse_command_line(Arguments, USAGE, argv, range(3, 4))
     check_tables(rspecifier, wspecifier)
-    options = args.request(log_priors=_read_priors(args))
+    options = args.request(log_priors=read_log_priors(args.class_frame_counts, args.prior_scale, args.prior_floor))
     with open_source(model, args.feature_transform) as source, open_forwarder(argv, args, source, options) as forwarder:
         progress = _Progress()
         with open_writer(wspecifier) as write:
@@ -51,16 +48,6 @@ def run(argv: list[str]) -> None:
     log.info("Done %d files in %gmin, (fps %g)", progress.done, seconds / 60, progress.frames / seconds)
     if not progress.done:
         raise InputError(f"{rspecifier}: expected at least one utterance")
-
-
-def _read_priors(args: Arguments) -> np.typing.NDArray[np.float32] | None:
-    if not args.class_frame_counts:
-        return None
-    log.info("Computing pdf-priors from : %s", args.class_frame_counts)
-    with open_object(args.class_frame_counts) as reader:
-        priors = log_priors(reader.array(1), args.prior_floor)
-    log.info("Floored %d pdf-priors (hard-set to %g, which disables them)", (priors == DISABLED).sum(), DISABLED)
-    return np.float32(args.prior_scale) * priors
 
 
 class _Progress:

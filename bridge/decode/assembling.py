@@ -22,6 +22,7 @@ class Choices:
 
     graph: Path
     data: Path
+    decoder: str
     ivectors: Path | None = None
     transition_model: Path | None = None
     class_frame_counts: str | None = None
@@ -76,6 +77,7 @@ def assemble(experiment: Experiment, source: ModelSource, choices: Choices) -> S
         graph=graph,
         ctc=ctc,
         search=replace(usual_search(description, is_ctc=bool(ctc)), **choices.search),  # type: ignore[arg-type]
+        decoder=choices.decoder,
         frame_shift=choices.frame_shift or description.seconds_a_frame(input_shift),
     )
 

@@ -15,6 +15,7 @@ from bridge.kaldi import programs
 from bridge.kaldi.objects import open_object
 from bridge.kaldi.records import Fetcher
 from bridge.kaldi.text import read_lines, write_map
+from bridge.kaldi.transition_model import TransitionModel
 
 _SAMPLE = 8
 
@@ -39,8 +40,9 @@ def check_sizes(system: System, data: Data) -> None:
         for column, (ours, theirs) in enumerate(zip(tokens, description.tokens, strict=False)):
             if ours != theirs:
                 raise InputError(f"token {column} is {ours!r} in {system.graph}, but {theirs!r} in {model}")
-    found = re.search(r"number of pdfs (\d+)", programs.run(["am-info", system.transition_model]))
-    if (pdfs := int(found[1]) if found else 0) != outputs:
+    with open_object(system.transition_model) as reader:
+        pdfs = TransitionModel.read(reader).pdf_count
+    if pdfs != outputs:
         raise InputError(f"{system.transition_model} has {pdfs} pdfs, but {model} has {outputs} outputs")
     if system.counts:
         with open_object(system.counts) as reader:
@@ -53,7 +55,9 @@ def check_tokens(system: System, data: Data, forward_options: Sequence[str]) -> 
     if not system.ctc:
         return
     with _sample(data) as folder:
-        programs.run(system.forward_command(folder, *forward_options), ["copy-feats", "ark:-", "ark:/dev/null"])
+        # Only the greedy paths are wanted, and with the wrong tokens a wide beam might search for minutes.
+        narrow = ("--max-active=50", "--min-active=50", "--lattice-beam=0.1", "--determinize-lattice=false")
+        programs.run(system.decode_command(folder, *forward_options, *narrow))
         paths = read_paths(folder / "greedy.int")
     with naming(f"the tokens of {system.graph} do not fit {system.experiment.network} (or say --trust-tokens)"):
         Greedy(system.ctc).check(paths.values())

@@ -11,10 +11,11 @@ from pathlib import Path
 from bridge.decode.data import Data
 from bridge.decode.jobs import Job, fingerprint, log_path
 from bridge.decode.launching import run_jobs
-from bridge.decode.scoring import Symbols, read_transcripts, write_ctm, write_wer
+from bridge.decode.scoring import read_transcripts, write_ctm, write_wer
 from bridge.decode.system import System
 from bridge.errors import BridgeError, InputError
 from bridge.kaldi.programs import first_error
+from bridge.kaldi.symbols import Symbols
 from bridge.kaldi.text import to_text, write_lines, write_map
 
 log = logging.getLogger(__name__)

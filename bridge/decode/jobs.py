@@ -13,7 +13,7 @@ from pathlib import Path
 from bridge import __version__
 from bridge.decode.data import Table
 from bridge.decode.system import System
-from bridge.kaldi.programs import pipeline
+from bridge.kaldi.programs import find_program, pipeline
 from bridge.kaldi.streams import file_of
 from bridge.kaldi.text import write_lines, write_map
 
@@ -79,19 +79,19 @@ class Job:
         self.working.mkdir(parents=True)
         for name, table in tables.items():
             write_map(self.working / name, table.items())
-        forward = pipeline(system.forward_command(self.working, *forward_options))
+        decode = pipeline(system.decode_command(self.working, *forward_options))
         if is_launched:
             # Ending a launcher does not end what it has put on a cluster, so each job watches for its folder to go.
             watch = f"while sleep 1 && kill -0 $me; do [ -d {shlex.quote(str(self.working))} ] || kill $me; done"
-            forward = f"{{ me=$BASHPID; ({watch}) > /dev/null 2>&1 & exec {forward}; }}"
-        search = pipeline(*system.search_commands(self.working))
+            decode = f"{{ me=$BASHPID; ({watch}) > /dev/null 2>&1 & exec {decode}; }}"
+        store = pipeline(*system.storage_commands())
         # A launcher may pass on none of the environment. The token itself is never written down.
         settings = [name for name in os.environ if re.fullmatch(r"PATH|KALDI_BRIDGE_(?!TOKEN$)\w+", name)]
         lines = [
             "set -e -o pipefail",
             f"cd {shlex.quote(os.getcwd())}",
             *(f"export {name}={shlex.quote(os.environ[name])}" for name in settings),
-            f"{forward} | {search} > {shlex.quote(str(self.working / 'lat.gz'))}",
+            f"{decode} | {store} > {shlex.quote(str(self.working / 'lat.gz'))}",
             pipeline(["mv", self.working, self.done]),
         ]
         write_lines(script_path(self.out, self.number), lines)
@@ -102,11 +102,11 @@ def fingerprint(system: System, model_id: str, tables: dict[str, Table]) -> str:
     names = {file_of(value) for name, table in tables.items() if name.endswith(".scp") for value in table.values()}
     if None in names:
         return os.urandom(8).hex()
-    commands = [system.forward_command(Path()), *system.feature_commands(Path()), *system.search_commands(Path())]
+    commands = [system.decode_command(Path()), *system.feature_commands(Path()), *system.storage_commands()]
     for word in (word for command in commands for word in command):
-        if isinstance(word, Path) or word.startswith(("--config=", "--class-frame-counts=")):
+        if isinstance(word, Path) or word.startswith(("--config=", "--class-frame-counts=", "--transition-model=")):
             names.add(str(word) if isinstance(word, Path) else word.partition("=")[2])
-    names.add(shutil.which("latgen-faster-mapped"))
+    names.add(find_program("latgen-faster-mapped"))
     files = {name: _identity(name) for name in sorted(filter(None, names))}
     facts = [__version__, model_id, [pipeline(command) for command in commands], tables, files]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]

@@ -9,26 +9,11 @@ from bridge.ctc.greedy import Greedy
 from bridge.decode.data import Data
 from bridge.decode.jobs import Job
 from bridge.decode.system import System
-from bridge.errors import InputError
 from bridge.kaldi import programs
+from bridge.kaldi.symbols import Symbols
 from bridge.kaldi.text import read_map, split_words, to_bytes, write_lines, write_map
 
 log = logging.getLogger(__name__)
-
-
-class Symbols:
-    """A graph's words.txt."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self.words = read_map(path)
-        self._by_id = {number: word for word, number in self.words.items()}
-
-    def word(self, number: int | str) -> str:
-        """The word with this id."""
-        if (word := self._by_id.get(str(number))) is None:
-            raise InputError(f"{self._path} has no word {number}: expected the list that the graph was made with")
-        return word
 
 
 def read_paths(path: Path) -> dict[str, list[int]]:

@@ -50,6 +50,8 @@ class System:
     graph: Path
     ctc: CtcGraph | None
     search: Search
+    decoder: str
+    """Whose search it is: bridge or kaldi."""
     frame_shift: float
 
     def options(self, name: str) -> list[str]:
@@ -95,35 +97,33 @@ class System:
             commands.append(["add-deltas", *deltas, "ark:-", "ark:-"])
         return commands
 
-    def forward_command(self, tables: Path, *options: str) -> Command:
-        """Writes the scores for the data in `tables` to stdout, and for a CTC model greedy.int there."""
-        command = [sys.executable, "-P", "-m", "bridge"]
+    def decode_command(self, tables: Path, *options: str) -> Command:
+        """Writes lattices for the data in `tables` to stdout, and there words.int and for a CTC model greedy.int."""
+        command = [sys.executable, "-P", "-m", "bridge", "nnet3-latgen-faster"]
         if self.description.origin == "nnet3":
-            command += ["nnet3-compute", f"--frame-subsampling-factor={self.description.subsampling}"]
-            command += ["--use-priors=true"] * bool(self.description.priors)
+            command.append(f"--frame-subsampling-factor={self.description.subsampling}")
             if self.ivectors:
                 period = read_number(self.ivectors / "ivector_period", int)
                 command += [f"--online-ivectors=scp:{tables}/ivector_online.scp", f"--online-ivector-period={period}"]
         else:
-            command += ["nnet-forward", "--no-softmax=true", f"--feature-transform={self.transform or ''}"]
-            command += [f"--class-frame-counts={self.counts or ''}"]
+            command += [f"--feature-transform={self.transform or ''}", f"--class-frame-counts={self.counts or ''}"]
         if self.ctc:
-            command += [f"--greedy-path={tables}/greedy.int"]
+            command.append(f"--greedy-path={tables}/greedy.int")
         inputs = f"ark:{pipeline(*self.feature_commands(tables))} |"
         if self.description.sample_rate:
             inputs = f"scp:{tables}/wav.scp"
-            command += [f"--segments={tables}/segments"] * (tables / "segments").exists()
-        return [*command, *self.forward_options, *options, "--", self.experiment.network, inputs, "ark:-"]
+            if (tables / "segments").exists():
+                command.append(f"--segments={tables}/segments")
+        settings = {name: value for name, value in vars(self.search).items() if name != "post_decode_acwt"}
+        command += [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+        command += ["--allow-partial=true", f"--search={self.decoder}", f"--transition-model={self.transition_model}"]
+        files = [self.experiment.network, self.graph / "HCLG.fst"]
+        return [*command, *self.forward_options, *options, "--", *files, inputs, "ark:-", f"ark,t,f:{tables}/words.int"]
 
-    def search_commands(self, tables: Path) -> list[Command]:
-        """From scores to gzipped lattices, noting best paths in `tables`/words.int as they come."""
-        settings = dict(vars(self.search))
-        scale = settings.pop("post_decode_acwt")
-        decoder: Command = [
-            "latgen-faster-mapped",
-            *(f"--{name.replace('_', '-')}={value}" for name, value in settings.items()),
-            *("--allow-partial=true", self.transition_model, self.graph / "HCLG.fst"),
-            *("ark:-", "ark:-", f"ark,t,f:{tables}/words.int"),
-        ]
-        rescale: list[Command] = [["lattice-scale", f"--acoustic-scale={scale}", "ark:-", "ark:-"]] * (scale != 1)
-        return [decoder, *rescale, ["gzip", "-c"]]
+    def storage_commands(self) -> list[Command]:
+        """From the decoder's lattices to those in lat.JOB.gz."""
+        # The default level takes three times as long, for a file that is a tenth smaller.
+        compress = ["gzip", "-1c"]
+        if (scale := self.search.post_decode_acwt) == 1:
+            return [compress]
+        return [["lattice-scale", f"--acoustic-scale={scale}", "ark:-", "ark:-"], compress]

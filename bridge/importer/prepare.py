@@ -3,8 +3,8 @@
 import io
 import logging
 
+from bridge.cache import cached_model
 from bridge.errors import naming
-from bridge.importer.cache import cached
 from bridge.model.description import Description
 from bridge.model.device import Precision
 from bridge.model.outline import DESCRIPTION_KEY, read_outline
@@ -37,7 +37,7 @@ def prepare(source: ModelSource, precision: Precision = "float32") -> tuple[byte
 
     name = f"{file.digest} {source.model_id}"
     if is_lowered:
-        content = cached(f"{name} {precision}", lowered)
+        content = cached_model(f"{name} {precision}", lowered)
     else:
-        content = imported() if is_ready else cached(name, imported)
+        content = imported() if is_ready else cached_model(name, imported)
     return content, Description.from_json(read_outline(io.BytesIO(content)).metadata[DESCRIPTION_KEY])

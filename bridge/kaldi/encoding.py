@@ -1,4 +1,4 @@
-"""Turn matrices and vectors into Kaldi's bytes. The only module that imports kaldi-io."""
+"""Turn matrices, vectors and alignments into Kaldi's bytes. The only module that imports kaldi-io."""
 
 import contextlib
 import io
@@ -6,11 +6,12 @@ import itertools
 import os
 import struct
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
 from bridge.errors import InputError
-from bridge.kaldi.objects import Array
+from bridge.kaldi.objects import SIZED_INTEGER, Array
 
 # Importing kaldi-io rewrites PATH and KALDI_ROOT, and prints a banner.
 _environment = {name: os.environ.get(name) for name in ("PATH", "KALDI_ROOT")}
@@ -22,6 +23,8 @@ for _name, _value in _environment.items():
     else:
         os.environ[_name] = _value
 
+_TEXT_END = b"]\n"
+
 
 class _Parts(list[bytes]):
     """Collects what kaldi-io writes."""
@@ -30,11 +33,17 @@ class _Parts(list[bytes]):
     write = list.append
 
 
-Encoded = tuple[bytes, Iterable[bytes | memoryview]]
+class Encoded(NamedTuple):
+    """An object as a short head and the rest."""
+
+    head: bytes
+    parts: Iterable[bytes | memoryview]
+    essential_bytes: int
+    """How much of its end to leave off so that Kaldi refuses it."""
 
 
 def encode(array: Array, *, binary: bool) -> Encoded:
-    """A matrix or vector as a short head and the rest. float64 is kept; all else becomes float32."""
+    """A matrix or a vector. float64 is kept; all else becomes float32."""
     array = np.asarray(array)
     if array.ndim not in (1, 2):
         raise InputError(f"expected a matrix or a vector, got shape {array.shape}")
@@ -42,18 +51,28 @@ def encode(array: Array, *, binary: bool) -> Encoded:
     if not array.size:
         array = array.reshape((0,) * array.ndim)
     if not binary:
-        return b" [", [_text(array) + b"]\n" if array.size else b" ]\n"]
+        return Encoded(b" [", [_text(array) + _TEXT_END if array.size else b" " + _TEXT_END], len(_TEXT_END))
     parts = _Parts()
     (kaldi_io.write_mat if array.ndim == 2 else kaldi_io.write_vec_flt)(parts, array)
     *head, data = (part for part in parts if part)
-    return b"".join(head), [data]
+    return Encoded(b"".join(head), [data], 1)
 
 
 def encode_rows(shape: tuple[int, int], blocks: Iterable[Array], *, binary: bool) -> Encoded:
     """A float32 matrix that arrives in contiguous blocks of rows. kaldi-io would need it whole, and copy it."""
     if not binary:
-        return b" [", itertools.chain(map(_text, blocks), [b"]\n"])
-    return b"\0BFM " + struct.pack("<bibi", 4, shape[0], 4, shape[1]), (block.data.cast("B") for block in blocks)
+        return Encoded(b" [", itertools.chain(map(_text, blocks), [_TEXT_END]), len(_TEXT_END))
+    head = b"\0BFM " + struct.pack("<bibi", 4, shape[0], 4, shape[1])
+    return Encoded(head, (block.data.cast("B") for block in blocks), 1)
+
+
+def encode_integers(values: Array, *, binary: bool) -> Encoded:
+    """A table's vector of integers, such as words or an alignment. In text, Kaldi takes any part for the whole."""
+    if not binary:
+        return Encoded(b"", [b"".join(b"%d " % value for value in values.tolist()) + b"\n"], 0)
+    items = np.empty(1 + len(values), SIZED_INTEGER)
+    items["size"], items["value"][0], items["value"][1:] = 4, len(values), values
+    return Encoded(b"\0B", [items.tobytes()], 1)
 
 
 def _text(array: Array) -> bytes:

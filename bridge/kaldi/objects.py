@@ -23,6 +23,7 @@ Array = NDArray[Any]
 
 # In place of a number of axes: a vector of integers.
 ALIGNMENT = 0
+SIZED_INTEGER = np.dtype([("size", "i1"), ("value", "<i4")])
 
 MAX_WORD_BYTES = 2048
 _CHUNK_BYTES = 1 << 24
@@ -150,7 +151,7 @@ class ObjectReader:
             return _parse(self.stream.readline().strip().strip(b"[]").split(), np.int32)
         if self.peek() != b"\4" or (count := self.integer()) < 0:
             raise InputError("expected an alignment (a vector of integers)")
-        items = np.frombuffer(self.read(5 * count), [("size", "i1"), ("value", "<i4")])
+        items = np.frombuffer(self.read(5 * count), SIZED_INTEGER)
         if (items["size"] != 4).any():
             raise InputError("expected an alignment (a vector of 32-bit integers)")
         return items["value"]

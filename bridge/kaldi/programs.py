@@ -32,7 +32,7 @@ def use_kaldi() -> None:
             return
         if variable == "KALDI_PATH":
             raise InputError(f"KALDI_PATH is {root}: expected a built Kaldi, with {_DECODER} in bin or src/bin")
-    if not shutil.which(_DECODER):
+    if not find_program(_DECODER):
         raise InputError(
             f"Kaldi's {_DECODER} is not on PATH: set KALDI_PATH to your Kaldi, "
             "or get one with `kaldi-bridge install-kaldi DIR`"

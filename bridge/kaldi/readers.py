@@ -1,10 +1,11 @@
 """Read tables of matrices or vectors: in order, or by key."""
 
+import functools
 import logging
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -18,22 +19,39 @@ from bridge.kaldi.text import numbered_lines, read_map, split_key, to_bytes
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Table = Generator[tuple[str, Array], None, None]
 
 
 def read_matrices(rspecifier: str, dtype: DTypeLike = np.float32) -> Table:
     """Stream a table's (key, matrix) pairs."""
-    return _read_table(parse_rspecifier(rspecifier), 2, dtype)
+    return _copy_arrays(parse_rspecifier(rspecifier), 2, dtype)
+
+
+def view_matrices(rspecifier: str) -> Table:
+    """`read_matrices` without a copy: each matrix is read-only, and of the type that it was stored in."""
+    return _read_arrays(parse_rspecifier(rspecifier), 2)
+
+
+def read_objects(rspecifier: str, read: Callable[[ObjectReader], T]) -> Generator[tuple[str, T], None, None]:
+    """Stream a table of objects that have no binary marker of Kaldi's, such as FSTs."""
+
+    def fetch(location: str) -> T:
+        with naming(location), open_input(location) as stream:
+            return read(ObjectReader(stream))
+
+    spec = parse_rspecifier(rspecifier)
+    return _read_table(spec, read, fetch)
 
 
 def read_vectors(rspecifier: str, dtype: DTypeLike = np.float32) -> Table:
     """Stream a table's (key, vector) pairs."""
-    return _read_table(parse_rspecifier(rspecifier), 1, dtype)
+    return _copy_arrays(parse_rspecifier(rspecifier), 1, dtype)
 
 
 def read_alignments(rspecifier: str) -> Table:
     """Stream a table's (key, int32 vector) pairs."""
-    return _read_table(parse_rspecifier(rspecifier), ALIGNMENT, np.int32)
+    return _copy_arrays(parse_rspecifier(rspecifier), ALIGNMENT, np.int32)
 
 
 class RandomAccessTable:
@@ -52,7 +70,8 @@ class RandomAccessTable:
         self._fetcher = self._open.enter_context(Fetcher(ndim))
         self._unread: Iterator[tuple[str, str | None, Array]] = iter(())
         if not spec.is_script:
-            self._unread = self._open.enter_context(closing(_read_archive(spec, ndim)))
+            records = _read_archive(spec, functools.partial(read_value, ndim=ndim))
+            self._unread = self._open.enter_context(closing(records))
 
     def get(self, key: str) -> Array | None:
         """The value for `key`, or None if the table has none."""
@@ -96,16 +115,30 @@ class RandomAccessTable:
                 self._seen[found] = location or value
 
 
-def _read_table(spec: Rspecifier, ndim: int, dtype: DTypeLike) -> Table:
+def _copy_arrays(spec: Rspecifier, ndim: int, dtype: DTypeLike) -> Table:
+    for key, value in _read_arrays(spec, ndim):
+        yield key, _own(value, dtype)
+
+
+def _read_arrays(spec: Rspecifier, ndim: int) -> Table:
+    with Fetcher(ndim) as fetcher:
+        yield from _read_table(spec, functools.partial(read_value, ndim=ndim), fetcher.fetch)
+
+
+def _read_table(
+    spec: Rspecifier, read: Callable[[ObjectReader], T], fetch: Callable[[str], T]
+) -> Generator[tuple[str, T], None, None]:
+    """`read` takes an archive's next object, and `fetch` the one at an scp's location."""
     if spec.is_script:
-        for key, value in _read_script(spec, ndim):
-            yield key, _own(value, dtype)
+        yield from _read_script(spec, fetch)
     else:
-        for key, _, value in _read_archive(spec, ndim):
-            yield key, _own(value, dtype)
+        for key, _, value in _read_archive(spec, read):
+            yield key, value
 
 
-def _read_archive(spec: Rspecifier, ndim: int) -> Generator[tuple[str, str | None, Array], None, None]:
+def _read_archive(
+    spec: Rspecifier, read: Callable[[ObjectReader], T]
+) -> Generator[tuple[str, str | None, T], None, None]:
     """Each record's key, its location if it can be read again, and its value."""
     name = spec.rxfilename
     with naming(name or "-"), open_input(name) as stream, forgiving(spec):
@@ -115,19 +148,19 @@ def _read_archive(spec: Rspecifier, ndim: int) -> Generator[tuple[str, str | Non
         while (key := read_key(reader)) is not None:
             location = f"{name}:{stream.tell()}" if is_file else None
             with naming(f"key {key}"):
-                value = read_value(reader, ndim)
+                value = read(reader)
             yield key, location, value
 
 
-def _read_script(spec: Rspecifier, ndim: int) -> Table:
-    with naming(spec.rxfilename or "-"), open_input(spec.rxfilename) as stream, Fetcher(ndim) as fetcher:
+def _read_script(spec: Rspecifier, fetch: Callable[[str], T]) -> Iterator[tuple[str, T]]:
+    with naming(spec.rxfilename or "-"), open_input(spec.rxfilename) as stream:
         for number, line in numbered_lines(stream):
             key, location = split_key(line)
             value = None
             with forgiving(spec), naming(f"line {number}: key {key}"):
                 if not location:
                     raise InputError("expected a file or a pipe after the key")
-                value = fetcher.fetch(location)
+                value = fetch(location)
             if value is not None:
                 yield key, value
 

@@ -35,6 +35,11 @@ class Wspecifier:
     permissive: bool
 
 
+def is_rspecifier(text: str) -> bool:
+    """Whether an argument that may be a table or a single file is a table."""
+    return bool(re.match(r"([a-z]+,)*(ark|scp)(,[a-z]+)*:", text))
+
+
 def parse_rspecifier(text: str) -> Rspecifier:
     """Parse, for example, `ark,s,cs:gunzip -c a.gz |`."""
     flags, kinds, rest = _split(text, "rspecifier", "b t o no p np s ns cs ncs bg")

@@ -3,8 +3,9 @@
 import io
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 from bridge.errors import InputError, naming
 from bridge.kaldi.encoding import Encoded, encode, encode_rows
@@ -19,16 +20,17 @@ from bridge.kaldi.text import read_map, to_bytes
 class Write:
     """Writes one record a call."""
 
-    _binary: bool
-    _record: Callable[[str, Encoded], None]
+    binary: bool
+    encoded: Callable[[str, Encoded], None]
+    """Writes any object, which must be encoded as `binary` says."""
 
     def __call__(self, key: str, array: Array) -> None:
         """A matrix or a vector."""
-        self._record(key, encode(array, binary=self._binary))
+        self.encoded(key, encode(array, binary=self.binary))
 
     def rows(self, key: str, shape: tuple[int, int], blocks: Iterable[Array]) -> None:
         """A float32 matrix, a block of rows at a time."""
-        self._record(key, encode_rows(shape, blocks, binary=self._binary))
+        self.encoded(key, encode_rows(shape, blocks, binary=self.binary))
 
 
 def open_writer(wspecifier: str, stream: io.FileIO | None = None) -> AbstractContextManager[Write]:
@@ -44,7 +46,7 @@ def open_writer(wspecifier: str, stream: io.FileIO | None = None) -> AbstractCon
     return _write_archive(spec, spec.archive, stream)
 
 
-class _Output(ExitStack):
+class Destination(ExitStack):
     """An open output whose own failures, and no others, carry its name."""
 
     def __init__(self, wxfilename: str, stream: io.FileIO | None = None) -> None:
@@ -58,9 +60,9 @@ class _Output(ExitStack):
         with naming(self._subject):
             write_all(self.stream, *parts)
 
-    def close(self) -> None:
-        with naming(self._subject):
-            super().close()
+    def __exit__(self, *failure: Any) -> bool | None:
+        with naming(self._subject) if failure[0] is None else nullcontext():
+            return super().__exit__(*failure)
 
 
 @contextmanager
@@ -69,16 +71,15 @@ def _write_archive(spec: Wspecifier, name: str, stream: io.FileIO | None) -> Ite
 
     So each record's last byte is held back, and goes out with the next record's key and head in one
     write, which is short enough to be atomic on a pipe. However this process ends, its stream then
-    ends inside a matrix.
+    ends inside a record.
     """
-    held_size = 0 if spec.flush else 1 if spec.binary else len(b"]\n")
     held, position = b"", 0
     waiting_entry = b""
 
     def write(key: str, encoded: Encoded) -> None:
         nonlocal held, position, waiting_entry
         label = _label(key)
-        head, parts = encoded
+        head, parts, held_size = encoded.head, encoded.parts, 0 if spec.flush else encoded.essential_bytes
         position += len(label)
         entry = label + to_bytes(f"{name}:{position}\n")
         position += len(head)
@@ -98,8 +99,8 @@ def _write_archive(spec: Wspecifier, name: str, stream: io.FileIO | None) -> Ite
             waiting_entry = b"" if spec.flush else entry
 
     with ExitStack() as stack:
-        archive = stack.enter_context(_Output(name, stream))
-        index = None if spec.script is None else stack.enter_context(_Output(spec.script))
+        archive = stack.enter_context(Destination(name, stream))
+        index = None if spec.script is None else stack.enter_context(Destination(spec.script))
         yield Write(spec.binary, write)
         archive.write(held)
         archive.close()
@@ -114,10 +115,9 @@ def _write_by_script(spec: Wspecifier) -> Iterator[Write]:
 
     def write(key: str, encoded: Encoded) -> None:
         if key in destinations:
-            with _Output(destinations[key]) as output:
-                for part in itertools.chain([encoded[0]], encoded[1]):
+            with Destination(destinations[key]) as output:
+                for part in itertools.chain([encoded.head], encoded.parts):
                     output.write(part)
-                output.close()
         elif not spec.permissive:
             raise InputError(f"{spec.script}: expected a line that says where to write key {key}")
 

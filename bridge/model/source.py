@@ -1,75 +1,39 @@
 """A model's files, opened once and named by their content."""
 
 import hashlib
-import io
 import json
-import os
 import re
-import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, Literal, cast
+from typing import Literal
 
 from bridge.errors import InputError, naming
-from bridge.kaldi.objects import ObjectReader, start_object
-from bridge.kaldi.streams import is_file_name, open_input
 from bridge.model.description import Description
-from bridge.model.digests import remembered, stamp
+from bridge.model.digests import remembered
+from bridge.model.input_file import InputFile
 from bridge.model.outline import DESCRIPTION_KEY, SEAL_KEY, Outline, read_outline, seal
 from bridge.model.settings import Settings
 
 _KALDI_START = re.compile(rb"(?:\xef\xbb\xbf)?(?:\0B)?\s*<(/?\w+)>")
 
 
-class ModelFile:
-    """One file, or a pipe's output kept in a temporary file."""
+class ModelFile(InputFile):
+    """A network or a feature transform, in any format."""
 
     def __init__(self, rxfilename: str | Path, stack: ExitStack) -> None:
-        self.name = str(rxfilename)
-        is_path = isinstance(rxfilename, Path) or is_file_name(rxfilename)
-        self.path = Path(rxfilename) if is_path and Path(rxfilename).is_file() else None
+        super().__init__(rxfilename, stack)
         self.description: Description | None = None
         self.is_sealed = self.has_transition_model = False
-        self.data_files: list[Path] = []
         with naming(self.name):
-            self._file = stack.enter_context(self.path.open("rb") if self.path else _spool(rxfilename))
             self.format = self._format()
             outline = self._read_outline() if self.format == "onnx" else Outline()
-            self._stamp = self._take_stamp()
-            self.digest = remembered("content", self._stamp, self._digest)
+            self.digest = self.take_digest()
             if DESCRIPTION_KEY in outline.metadata:
                 self.description = Description.from_json(outline.metadata[DESCRIPTION_KEY])
                 found = remembered("seal", self._stamp, lambda: seal(self._file, outline))
                 self.is_sealed = outline.metadata.get(SEAL_KEY) == found
-
-    @contextmanager
-    def reading(self) -> Iterator[io.BufferedReader]:
-        """The content from its start. Leaving checks that it is still what `digest` names."""
-        with naming(self.name):
-            self._file.seek(0)
-            yield cast(io.BufferedReader, self._file)
-            if (self._stamp is None or self._stamp != self._take_stamp()) and self._digest() != self.digest:
-                raise InputError("the file changed while it was in use")
-
-    @contextmanager
-    def reading_kaldi(self) -> Iterator[ObjectReader]:
-        """`reading`, as a Kaldi object."""
-        with self.reading() as stream:
-            try:
-                yield start_object(stream)
-            except RecursionError:
-                raise InputError("its parts are nested hundreds deep: expected a network") from None
-
-    def share(self) -> str:
-        """A file name from which a child process can read the content, even if it came from a pipe."""
-        if self.path:
-            return self.name
-        self._file.seek(0)
-        os.set_inheritable(self._file.fileno(), True)
-        return f"/dev/fd/{self._file.fileno()}"
 
     def _format(self) -> Literal["nnet1", "nnet3", "onnx"]:
         self._file.seek(0)
@@ -90,17 +54,6 @@ class ModelFile:
                 raise InputError(f"its weights are in {data_file}, which is missing")
             self.data_files.append(data_file)
         return outline
-
-    def _take_stamp(self) -> str | None:
-        return stamp([os.fstat(self._file.fileno()), *map(os.stat, self.data_files)]) if self.path else None
-
-    def _digest(self) -> str:
-        self._file.seek(0)
-        digest = hashlib.file_digest(cast(io.BufferedReader, self._file), "sha256")
-        for path in self.data_files:
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        return digest.hexdigest()
 
 
 @dataclass(frozen=True)
@@ -167,12 +120,3 @@ def open_source(network: str | Path, transform: str | Path | None = None) -> Ite
                 )
             front = None
         yield ModelSource(model, front)
-
-
-@contextmanager
-def _spool(rxfilename: str | Path) -> Iterator[IO[bytes]]:
-    with tempfile.TemporaryFile() as file:
-        with open_input(rxfilename) as stream:
-            shutil.copyfileobj(stream, file)
-        file.flush()
-        yield file

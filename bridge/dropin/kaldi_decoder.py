@@ -1,24 +1,71 @@
-"""Feed Kaldi's latgen-faster-mapped from this process."""
+"""Run Kaldi's latgen-faster-mapped, and feed it scores from this process."""
 
+import dataclasses
 import os
 import subprocess
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from io import FileIO
 from pathlib import Path
 from typing import IO
 
+import numpy as np
+
+from bridge.dropin.decoder import Decoder, DecoderOptions
 from bridge.errors import BridgeError
 from bridge.kaldi import programs
+from bridge.kaldi.objects import Array
+from bridge.kaldi.specifiers import is_rspecifier, parse_wspecifier
 from bridge.kaldi.streams import real_stdout, write_all
 from bridge.kaldi.text import read_lines, split_key
-from bridge.kaldi.writers import Write, open_writer
+from bridge.kaldi.writers import Destination, Write, open_writer
+
+
+class _KaldiDecoder(Decoder):
+    def __init__(self, write: Write, keys: list[str] | None) -> None:
+        self._write, self.keys = write, keys
+
+    def decode(self, key: str, shape: tuple[int, int], blocks: Iterable[Array]) -> None:
+        self._write.rows(key, shape, blocks)
+
+    def skip(self, key: str) -> None:
+        # Given an empty matrix, the decoder counts the utterance, and does not read ahead in search of it.
+        self._write(key, np.empty((0, 0), np.float32))
 
 
 @contextmanager
-def spooled_graphs(rspecifier: str) -> Iterator[tuple[str, list[str]]]:
+def open_kaldi_decoder(options: DecoderOptions, model: str, graph: str, outputs: Sequence[str]) -> Iterator[Decoder]:
+    """`model` and `graph` are names that a child process can read."""
+    with ExitStack() as stack:
+        graph, keys = stack.enter_context(_spooled_graphs(graph)) if is_rspecifier(graph) else (graph, None)
+        wspecifiers = [_through_our_pipe(output, stack) for output in outputs]
+        program = "latgen-faster-mapped-parallel" if options.num_threads > 1 else "latgen-faster-mapped"
+        write = stack.enter_context(_run(program, [*_arguments(options), model, graph], wspecifiers))
+        yield _KaldiDecoder(write, keys)
+
+
+def _arguments(options: DecoderOptions) -> list[str]:
+    """Only what differs from the defaults, since older Kaldis lack some of the options."""
+    fields = [field for field in dataclasses.fields(DecoderOptions) if not field.metadata["ours"]]
+    names = [field.name for field in fields if getattr(options, field.name) != field.default]
+    names = [name for name in names if name not in ("config", "print_args")]
+    names = [name for name in names if options.num_threads > 1 or not name.startswith("num_threads")]
+    return ["--print-args=false", *(f"--{name.replace('_', '-')}={getattr(options, name)}" for name in names)]
+
+
+def _through_our_pipe(wspecifier: str, stack: ExitStack) -> str:
+    """Kaldi would take a pipe that fails for one that succeeded, so it is handed one that this process watches."""
+    command = parse_wspecifier(wspecifier).archive if wspecifier else None
+    if not (command and command.startswith("|")):
+        return wspecifier
+    pipe = stack.enter_context(Destination(command)).stream
+    return wspecifier.replace(command, f"/proc/{os.getpid()}/fd/{pipe.fileno()}", 1)
+
+
+@contextmanager
+def _spooled_graphs(rspecifier: str) -> Iterator[tuple[str, list[str]]]:
     """A table of graphs copied to a temporary file, and its keys, which say what to compute in what order."""
     with tempfile.TemporaryDirectory() as folder:
         archive, index = Path(folder, "graphs.ark"), Path(folder, "graphs.scp")
@@ -28,7 +75,7 @@ def spooled_graphs(rspecifier: str) -> Iterator[tuple[str, list[str]]]:
 
 
 @contextmanager
-def open_decoder(program: str, before: Sequence[str], after: Sequence[str]) -> Iterator[Write]:
+def _run(program: str, before: Sequence[str], after: Sequence[str]) -> Iterator[Write]:
     """Run `program before... SCORES after...`, and give the function that writes SCORES."""
     reading, writing = os.pipe()
     os.set_inheritable(reading, True)

@@ -1,0 +1,134 @@
+"""Converted models, prepared graphs and compiled code, kept by content in a bounded folder that jobs share."""
+
+import contextlib
+import fcntl
+import functools
+import hashlib
+import logging
+import mmap
+import os
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from bridge.errors import InputError
+from bridge.files import cache_folder, replace_file
+
+log = logging.getLogger(__name__)
+
+Content = TypeVar("Content", bytes, memoryview)
+
+_DEFAULT_MEGABYTES = 4096
+# The folder may be one that the user keeps other things in; only such names are ever deleted.
+_OURS = re.compile(r"[0-9a-f]{64}-[0-9a-f]{8}\.(onnx|graph|o)|\.[0-9a-f]{16}\.partial")
+
+
+def cached_model(name: str, build: Callable[[], bytes]) -> bytes:
+    """The ONNX file that `build` gives. Of the jobs that ask for `name` at once, one builds and the others wait."""
+    return _cached(f"{name} {_code_digest('**/*.py')}", ".onnx", build, Path.read_bytes)
+
+
+def cached_graph(name: str, build: Callable[[], memoryview]) -> memoryview:
+    """Like `cached_model`, but mapped into memory, so that the jobs on a host share one copy."""
+    return _cached(f"{name} {_code_digest('**/*.py')}", ".graph", build, _map)
+
+
+def cached_code(name: str, build: Callable[[], bytes]) -> bytes:
+    """Like `cached_model`, for the search's machine code."""
+    return _cached(f"{name} {_code_digest('search/*.py')}", ".o", build, Path.read_bytes)
+
+
+@functools.cache
+def _code_digest(pattern: str) -> str:
+    """Changes with the package's source files, so that an upgrade never reuses what older code made."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.glob(pattern)):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    with path.open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _cached(name: str, suffix: str, build: Callable[[], Content], load: Callable[[Path], Content]) -> Content:
+    folder, limit = cache_folder(), _limit()
+    key = hashlib.sha256(f"{os.getuid()} {name}".encode()).hexdigest()
+    if content := _read(folder, key, load):
+        return content
+    with contextlib.ExitStack() as stack:
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            # A lock for each kind, since preparing a graph takes compiled code.
+            stack.enter_context(_locked(folder / f"{suffix}-{os.getuid()}.lock"))
+        except OSError as error:
+            log.warning("Working without a cache, because %s is unusable: %s", folder, error.strerror)
+            return build()
+        if not _entries(folder, key):
+            content = build()
+            if not _store(folder / f"{_stem(key, content)}{suffix}", content, limit):
+                return content
+            del content
+    # Read with the lock released, so that the jobs that waited do not take turns.
+    return _read(folder, key, load) or build()
+
+
+def _limit() -> int:
+    text = os.environ.get("KALDI_BRIDGE_CACHE_MB") or str(_DEFAULT_MEGABYTES)
+    if not re.fullmatch(r"[0-9]+(\.[0-9]+)?", text):
+        raise InputError(f"KALDI_BRIDGE_CACHE_MB is {text!r}: expected a number of megabytes")
+    return int(float(text) * 1e6)
+
+
+def _stem(key: str, content: bytes | memoryview) -> str:
+    return f"{key}-{zlib.crc32(content):08x}"
+
+
+def _map(path: Path) -> memoryview:
+    with path.open("rb") as file:
+        return memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) if path.stat().st_size else b"")
+
+
+def _entries(folder: Path, key: str) -> list[Path]:
+    return list(folder.glob(f"{key}-*"))
+
+
+def _read(folder: Path, key: str, load: Callable[[Path], Content]) -> Content | None:
+    with contextlib.suppress(OSError):
+        for path in _entries(folder, key):
+            # An entry is run, or read with no further check, so it must be this user's own.
+            if path.lstat().st_uid != os.getuid():
+                continue
+            content = load(path)
+            if path.stem == _stem(key, content):
+                with contextlib.suppress(OSError):
+                    os.utime(path)
+                return content
+            log.warning("Discarding the damaged cache entry %s", path)
+            path.unlink()
+    return None
+
+
+def _store(entry: Path, content: bytes | memoryview, limit: int) -> bool:
+    """Add an entry, dropping this user's least recently used to make room."""
+    if len(content) > limit:
+        log.warning("Not caching %d MB: KALDI_BRIDGE_CACHE_MB is less", len(content) // 10**6)
+        return False
+    try:
+        with _locked(entry.with_name(f".store-{os.getuid()}.lock")):
+            found = {path: path.lstat() for path in entry.parent.iterdir() if _OURS.fullmatch(path.name)}
+            room = limit - len(content)
+            for path, status in sorted(found.items(), key=lambda item: -item[1].st_mtime_ns):
+                if status.st_uid == os.getuid() and (path.suffix == ".partial" or (room := room - status.st_size) < 0):
+                    path.unlink(missing_ok=True)
+            # The folder may be open to others, and an entry holds all that its source does.
+            replace_file(entry, content, mode=0o600)
+    except (OSError, InputError) as error:
+        log.warning("Cannot add to the cache: %s", error)
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""What the commands that stand in for Kaldi's programs are made of."""

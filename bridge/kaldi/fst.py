@@ -1,0 +1,152 @@
+"""Read OpenFst's const and vector FSTs with standard arcs, as flat arrays."""
+
+import re
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from bridge.errors import InputError, UnsupportedGraphError
+from bridge.kaldi.objects import Array, ObjectReader
+from bridge.kaldi.text import to_text
+
+MAGIC = struct.pack("<i", 2125659606)
+ARC = np.dtype([("ilabel", "<i4"), ("olabel", "<i4"), ("weight", "<f4"), ("next", "<i4")])
+
+_CONST_STATE = np.dtype([("final", "<f4"), ("first", "<u4"), ("arcs", "<u4"), ("epsilons", "<u4", 2)])
+_VECTOR_STATE = np.dtype([("final", "<f4"), ("arcs", "<i8")])
+_SYMBOLS_MAGIC = struct.pack("<i", 2125658996)
+_HAS_INPUT_SYMBOLS, _HAS_OUTPUT_SYMBOLS, _IS_ALIGNED = 1, 2, 4
+_ALIGNMENT_BYTES = 16
+_OLDEST_VERSION = {"const": 1, "vector": 2}
+_UNKNOWN_COUNT = -1
+
+
+class Fst(NamedTuple):
+    """A weighted transducer. The arcs of state s are `arcs[first_arc[s]:first_arc[s + 1]]`."""
+
+    start: int
+    """-1 if there is none."""
+    finals: Array
+    """[states] float32; inf for a state that is not final."""
+    first_arc: Array
+    """[states + 1] int64."""
+    arcs: Array
+    """[arcs] of ARC."""
+
+
+def read_fst(reader: ObjectReader) -> Fst:
+    """The binary FST at the reader's position, or one in the text form of Kaldi's tables. Its indices are checked."""
+    fst = _read_text(reader) if reader.stream.peek(1)[:1].isspace() else _read_binary(reader)
+    _validate(fst)
+    return fst
+
+
+def _read_binary(reader: ObjectReader) -> Fst:
+    if (magic := bytes(reader.read(4))) != MAGIC:
+        raise InputError(f"expected a binary FST, as fstcompile writes; found {magic!r}")
+    fst_type, arc_type = _type_name(reader), _type_name(reader)
+    if arc_type != "standard":
+        raise InputError(f"expected an FST with standard arcs, found {arc_type} arcs")
+    if fst_type not in _OLDEST_VERSION:
+        raise UnsupportedGraphError(f"its FST type is {fst_type}, not const or vector")
+    version, flags, _, start, states, arcs = struct.unpack("<iiQqqq", reader.read(40))
+    if version < _OLDEST_VERSION[fst_type] or states < (_UNKNOWN_COUNT if fst_type == "vector" else 0):
+        raise InputError(f"its header is damaged: it claims version {version} and {states} states")
+    for flag in (_HAS_INPUT_SYMBOLS, _HAS_OUTPUT_SYMBOLS):
+        if flags & flag:
+            _skip_symbols(reader)
+    if fst_type == "vector":
+        return _read_vector(reader, start, states)
+    is_aligned = version == 1 or bool(flags & _IS_ALIGNED)
+    table = _read_records(reader, _CONST_STATE, states, is_aligned)
+    first_arc = _running_total(table["arcs"])
+    if first_arc[-1] != arcs or (first_arc[:-1] != table["first"]).any():
+        raise InputError(f"it is damaged: its states do not add up to the {arcs} arcs that its header claims")
+    return Fst(start, table["final"].copy(), first_arc, _read_records(reader, ARC, arcs, is_aligned))
+
+
+def _read_vector(reader: ObjectReader, start: int, states: int) -> Fst:
+    """An FST that was written to a pipe may not know its size, and then runs to the end of the data."""
+    heads, arcs, read = bytearray(), bytearray(), reader.read
+    while len(heads) < states * _VECTOR_STATE.itemsize or (states == _UNKNOWN_COUNT and reader.stream.peek(1)):
+        heads += (head := read(_VECTOR_STATE.itemsize))
+        arcs += read(int.from_bytes(head[4:], "little") * ARC.itemsize)
+    table = np.frombuffer(heads, _VECTOR_STATE)
+    return Fst(start, table["final"].copy(), _running_total(table["arcs"]), np.frombuffer(arcs, ARC))
+
+
+def _read_records(reader: ObjectReader, dtype: np.dtype[np.void], count: int, is_aligned: bool) -> Array:
+    if is_aligned:
+        reader.read(-reader.stream.tell() % _ALIGNMENT_BYTES)
+    return np.frombuffer(reader.read(count * dtype.itemsize), dtype)
+
+
+def _string(reader: ObjectReader) -> bytes:
+    return bytes(reader.read(int.from_bytes(reader.read(4), "little")))
+
+
+def _type_name(reader: ObjectReader) -> str:
+    if not re.fullmatch(rb"\w{1,64}", name := _string(reader)):
+        raise InputError(f"its header is damaged: expected the name of a type, found {name[:20]!r}")
+    return name.decode()
+
+
+def _skip_symbols(reader: ObjectReader) -> None:
+    if reader.read(4) != _SYMBOLS_MAGIC:
+        raise InputError("it is damaged: expected the symbol table that its header announces")
+    _string(reader)
+    _, count = struct.unpack("<qQ", reader.read(16))
+    for _ in range(count):
+        _string(reader)
+        reader.read(8)
+
+
+def _read_text(reader: ObjectReader) -> Fst:
+    """States are numbered in order of appearance, so that a large id costs no memory."""
+    states: dict[int, int] = {}
+    finals: dict[int, float] = {}
+    sources, arcs = [], []
+    for fields in _text_lines(reader):
+        try:
+            source = states.setdefault(int(fields[0]), len(states))
+            weight = float(fields[-1]) if len(fields) in (2, 5) else 0.0
+            if len(fields) <= 2:
+                finals[source] = weight
+                continue
+            target, ilabel, olabel = np.array(fields[1:-1] if len(fields) == 5 else fields[1:], np.int32).tolist()
+        except (ValueError, OverflowError):
+            line = to_text(b" ".join(fields))[:60]
+            raise InputError(f"expected `FROM TO ILABEL OLABEL [WEIGHT]` or `STATE [WEIGHT]`, found {line!r}") from None
+        sources.append(source)
+        arcs.append((ilabel, olabel, weight, states.setdefault(target, len(states))))
+    with np.errstate(over="ignore"):
+        return Fst(
+            0 if states else -1,
+            np.array([finals.get(state, np.inf) for state in range(len(states))], np.float32),
+            _running_total(np.bincount(np.array(sources, np.int64), minlength=len(states))),
+            np.array(arcs, ARC)[np.argsort(sources, kind="stable")],
+        )
+
+
+def _text_lines(reader: ObjectReader) -> Iterator[list[bytes]]:
+    """The lines after the key's own, up to the blank one that ends the FST."""
+    if reader.stream.readline().strip():
+        raise InputError("expected a binary FST, or a text one that starts on a new line")
+    while fields := reader.stream.readline().split():
+        yield fields
+
+
+def _running_total(counts: Array) -> Array:
+    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
+
+
+def _validate(fst: Fst) -> None:
+    states, arcs = len(fst.finals), fst.arcs
+    if not -1 <= fst.start < states:
+        raise InputError(f"it is damaged: it starts in state {fst.start}, but has {states} states")
+    if not 0 <= arcs["next"].min(initial=0) <= arcs["next"].max(initial=0) < max(states, 1):
+        raise InputError(f"it is damaged: an arc leads outside its {states} states")
+    if min(arcs["ilabel"].min(initial=0), arcs["olabel"].min(initial=0)) < 0:
+        raise InputError("it is damaged: an arc has a negative label")

@@ -1,0 +1,85 @@
+"""What a decoder needs of Kaldi's transition model: each transition-id's pdf, and where phones begin."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from bridge.errors import InputError
+from bridge.kaldi.objects import Array, ObjectReader
+
+# For each state of a phone's HMM, the states that its transitions lead to.
+Hmm = list[list[int]]
+
+
+@dataclass(frozen=True, eq=False)
+class TransitionModel:
+    """Arrays of int32, indexed by transition-id. Index 0 stands for epsilon."""
+
+    pdfs: Array
+    entered_phones: Array
+    """The phone, for a transition that leaves its first state; else 0."""
+
+    @property
+    def pdf_count(self) -> int:
+        """The columns that scores must have."""
+        return int(self.pdfs.max()) + 1
+
+    @classmethod
+    def read(cls, reader: ObjectReader) -> Self:
+        """Read the start of a .mdl file."""
+        reader.expect("<TransitionModel>")
+        reader.expect("<Topology>")
+        hmms = _binary_topology(reader) if reader.binary else _text_topology(reader)
+        if (form := reader.token()) not in ("<Triples>", "<Tuples>"):
+            raise InputError(f"expected <Triples> or <Tuples>, found {form[:40]!r}")
+        pdfs, phones = [0], [0]
+        for _ in range(reader.integer()):
+            phone, state, forward_pdf = reader.integer(), reader.integer(), reader.integer()
+            loop_pdf = reader.integer() if form == "<Tuples>" else forward_pdf
+            if not 0 <= state < len(hmms.get(phone, ())) or min(forward_pdf, loop_pdf) < 0:
+                raise InputError(f"its transition model is damaged at state {state} of phone {phone}")
+            pdfs += [loop_pdf if target == state else forward_pdf for target in hmms[phone][state]]
+            phones += [phone if state == 0 and target != state else 0 for target in hmms[phone][state]]
+        reader.expect(form.replace("<", "</"))
+        reader.expect("<LogProbs>")
+        if (count := len(reader.array(1))) != len(pdfs):
+            raise InputError(f"its transition model has {len(pdfs) - 1} transitions, but {count - 1} probabilities")
+        return cls(np.array(pdfs, np.int32), np.array(phones, np.int32))
+
+
+def _binary_topology(reader: ObjectReader) -> dict[int, Hmm]:
+    reader.integers()
+    entry_of_phone = reader.integers()
+    # A count of -1 announces that each state has a second pdf class, for its self-loop.
+    has_loop_classes = (count := reader.integer()) == -1
+
+    def read_transition() -> int:
+        target, _ = reader.integer(), reader.real()
+        return target
+
+    def read_state() -> list[int]:
+        for _ in range(2 if has_loop_classes else 1):
+            reader.integer()
+        return [read_transition() for _ in range(reader.integer())]
+
+    entries = [
+        [read_state() for _ in range(reader.integer())] for _ in range(reader.integer() if has_loop_classes else count)
+    ]
+    reader.expect("</Topology>")
+    return {phone: entries[entry] for phone, entry in enumerate(entry_of_phone) if 0 <= entry < len(entries)}
+
+
+def _text_topology(reader: ObjectReader) -> dict[int, Hmm]:
+    hmms: dict[int, Hmm] = {}
+    hmm: Hmm = []
+    while (token := reader.token()) != "</Topology>":
+        if token == "<ForPhones>":
+            hmm = []
+            while reader.peek() != b"<":
+                hmms[reader.integer()] = hmm
+        elif token == "<State>":
+            hmm.append([])
+        elif token == "<Transition>" and hmm:
+            hmm[-1].append(reader.integer())
+    return hmms

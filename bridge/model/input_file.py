@@ -1,0 +1,89 @@
+"""A file or a pipe that is opened once and read any number of times."""
+
+import hashlib
+import io
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, cast
+
+from bridge.errors import InputError, naming
+from bridge.kaldi.objects import ObjectReader, start_object
+from bridge.kaldi.streams import is_file_name, open_input
+from bridge.model.digests import remembered, stamp
+
+
+class InputFile:
+    """One file, or a pipe's output kept in a temporary file. It stays open as long as `stack`."""
+
+    def __init__(self, rxfilename: str | Path, stack: ExitStack) -> None:
+        self.name = str(rxfilename)
+        is_path = isinstance(rxfilename, Path) or is_file_name(rxfilename)
+        self.path = Path(rxfilename) if is_path and Path(rxfilename).is_file() else None
+        self.data_files: list[Path] = []
+        """Other files that count as part of its content."""
+        self._stamp: str | None = None
+        self._known_digest = ""
+        with naming(self.name):
+            self._file = stack.enter_context(self.path.open("rb") if self.path else _spool(rxfilename))
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return os.fstat(self._file.fileno()).st_size
+
+    def take_digest(self) -> str:
+        """The SHA-256 of the content. From now on, reading other content is an error."""
+        self._stamp = self._take_stamp()
+        self._known_digest = remembered("content", self._stamp, self._digest)
+        return self._known_digest
+
+    @contextmanager
+    def reading(self) -> Iterator[io.BufferedReader]:
+        """The content from its start."""
+        with naming(self.name):
+            self._file.seek(0)
+            yield cast(io.BufferedReader, self._file)
+            may_differ = self._known_digest and (self._stamp is None or self._stamp != self._take_stamp())
+            if may_differ and self._digest() != self._known_digest:
+                raise InputError("the file changed while it was in use")
+
+    @contextmanager
+    def reading_kaldi(self) -> Iterator[ObjectReader]:
+        """`reading`, as a Kaldi object."""
+        with self.reading() as stream:
+            try:
+                yield start_object(stream)
+            except RecursionError:
+                raise InputError("its parts are nested hundreds deep: expected a network") from None
+
+    def share(self) -> str:
+        """A file name from which a child process can read the content, even if it came from a pipe."""
+        if self.path:
+            return self.name
+        self._file.seek(0)
+        os.set_inheritable(self._file.fileno(), True)
+        return f"/dev/fd/{self._file.fileno()}"
+
+    def _take_stamp(self) -> str | None:
+        return stamp([os.fstat(self._file.fileno()), *map(os.stat, self.data_files)]) if self.path else None
+
+    def _digest(self) -> str:
+        self._file.seek(0)
+        digest = hashlib.file_digest(cast(io.BufferedReader, self._file), "sha256")
+        for path in self.data_files:
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
+
+
+@contextmanager
+def _spool(rxfilename: str | Path) -> Iterator[IO[bytes]]:
+    with tempfile.TemporaryFile() as file:
+        with open_input(rxfilename) as stream:
+            shutil.copyfileobj(stream, file)
+        file.flush()
+        yield file

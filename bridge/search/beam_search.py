@@ -1,0 +1,170 @@
+"""The search of one utterance at a time."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy import float32
+
+from bridge.errors import InputError
+from bridge.kaldi.objects import Array
+from bridge.kaldi.transition_model import TransitionModel
+from bridge.search.backward import Survivors, prune, trace_back
+from bridge.search.forward import Beams, Scores, Stop, Workspace, advance
+from bridge.search.graph import LOWEST_COST, UNREACHABLE, Graph
+from bridge.search.lattice import Lattice, state_lattice
+from bridge.search.options import SearchOptions
+from bridge.search.trellis import Trellis
+
+# New links pile up to this many between prunings. Fewer would save memory, but each pruning must keep, and so
+# walk, all that leads to the newest frame.
+_LINKS_BETWEEN_PRUNINGS = 1 << 20
+_LEAST_FRAMES_BETWEEN_PRUNINGS = 8
+
+
+@dataclass(frozen=True)
+class BestPath:
+    """The best path through the frames so far."""
+
+    words: Array
+    alignment: Array
+    """A transition-id for each frame."""
+    graph_cost: float
+    acoustic_cost: float
+    """With the acoustic scale."""
+
+
+class BeamSearch:
+    """Call `start`, then `advance` with each piece of an utterance's scores, then `finish`.
+
+    The result does not depend on how the scores are cut, nor on earlier utterances, whose memory is reused.
+    Any number of searches may share a graph, on any threads.
+    """
+
+    def __init__(self, transitions: TransitionModel, options: SearchOptions) -> None:
+        options.validate()
+        self._transitions, self._pdf_count = transitions, transitions.pdf_count
+        self._beams = Beams(_capped(options.beam), _capped(options.beam_delta), options.max_active, options.min_active)
+        self._scale, self._lattice_beam = _capped(options.acoustic_scale), _capped(options.lattice_beam)
+        self._room = _LINKS_BETWEEN_PRUNINGS
+        self._trellis = Trellis.allocate(2 * self._room, frames=1024)
+        self._survivors = Survivors.allocate(2 * self._room)
+        self._work = Workspace.allocate(1024)
+
+    def start(self, graph: Graph) -> None:
+        """Begin an utterance. `graph` must have been prepared with this search's transition model."""
+        self._graph = graph
+        self._frames_made = self._links_kept = self._links_after_full_pruning = 0
+        self._pruned_at = (0, 0)
+        self._work.slots.fill(0)
+        self.advance(np.empty((0, self._pdf_count), float32))
+
+    @property
+    def frames(self) -> int:
+        """The frames of scores that have been searched."""
+        return self._frames_made - 1
+
+    def advance(self, log_likelihoods: Array) -> None:
+        """Search some more frames, given as [frames, pdfs] without the acoustic scale."""
+        scores, first = self._checked(log_likelihoods), max(self._frames_made, 1)
+        if (needed := first + len(log_likelihoods) + 1) > len(self._trellis.frames):
+            self._trellis = self._trellis._replace(frames=np.resize(self._trellis.frames, 2 * needed))
+        while True:
+            done = max(self._frames_made - first, 0)
+            rest = Scores(scores.log_likelihoods[done:], scores.scale, scores.highest[done:])
+            trellis = self._trellis._replace(links=self._trellis.links[: self._links_kept + self._room])
+            self._frames_made, stop = advance(self._graph, trellis, self._work, self._beams, rest, self._frames_made)
+            if stop == Stop.DONE:
+                return
+            if stop == Stop.NEGATIVE_CYCLE:
+                raise InputError("the graph has a cycle of epsilon arcs with a negative weight, so no path is best")
+            if stop == Stop.TRELLIS_FULL:
+                self._make_room()
+                self._work.slots.fill(0)
+            else:
+                self._work = Workspace.allocate(2 * len(self._work.expanded_at))
+
+    @property
+    def has_tokens(self) -> bool:
+        """False once every path has met a dead end."""
+        return bool(len(self._last_frame()[0]))
+
+    @property
+    def reached_final(self) -> bool:
+        """Whether a path is in a final state."""
+        return bool(np.isfinite(self._last_frame()[1]).any())
+
+    def best_path(self, *, use_finals: bool = True) -> BestPath:
+        """At any frame, if there are tokens. With `use_finals`, it ends in a final state if any path does."""
+        trellis, graph = self._trellis, self._graph
+        costs, finals = self._end_costs() if use_finals else (self._last_frame()[0], None)
+        best = int(costs.argmin())
+        token, size = int(trellis.frames[self.frames]["first_token"]) + best, 2 * self._frames_made + 16
+        while (length := trace_back(trellis, token, path := np.empty(size, np.uint32))) < 0:
+            if size > self._link_count():
+                raise InputError("the graph has a cycle of epsilon arcs, which a lattice cannot hold")
+            size *= 2
+        links = trellis.links[path[:length][::-1]]
+        labels, weights = graph.labels[links["arc"]], graph.arcs["weight"][links["arc"]].sum(dtype=float)
+        total = links["cost"].sum(dtype=float) + trellis.frames["offset"][: self._frames_made].sum(dtype=float)
+        words, alignment = (ids[ids != 0] for ids in (labels["word"], labels["transition_id"]))
+        return BestPath(words, alignment, weights + (0 if finals is None else float(finals[best])), total - weights)
+
+    def finish(self) -> Lattice:
+        """End the utterance, which must have tokens, with its lattice of states. Its costs have the acoustic scale."""
+        self._prune(self._extra_end_costs(), 0)
+        # A token may have survived for the sake of an epsilon link alone; as in Kaldi, it keeps its final weight.
+        return state_lattice(self._graph, self._trellis, self.frames, self._end_costs()[1], len(self._transitions.pdfs))
+
+    def _checked(self, log_likelihoods: Array) -> Scores:
+        if (columns := log_likelihoods.shape[1]) != self._pdf_count:
+            raise InputError(f"it has {columns} columns of scores, but the transition model has {self._pdf_count} pdfs")
+        matrix = np.ascontiguousarray(log_likelihoods, float32)
+        with np.errstate(all="ignore"):
+            highest = self._scale * (matrix.max(axis=1) if self._scale > 0 else matrix.min(axis=1))
+        if not (highest < -LOWEST_COST).all():
+            raise InputError("NaN or inf found in its scores")
+        return Scores(matrix, self._scale, highest)
+
+    def _last_frame(self) -> tuple[Array, Array]:
+        """The costs and final weights of its tokens."""
+        tokens = slice(*self._trellis.frames["first_token"][self.frames : self.frames + 2])
+        return self._trellis.costs[tokens], self._graph.states["final"][self._trellis.states[tokens] >> 1]
+
+    def _end_costs(self) -> tuple[Array, Array]:
+        """The last frame's costs with final weights, and those weights. If no state is final, all count as final."""
+        costs, finals = self._last_frame()
+        finals = finals if np.isfinite(finals).any() else np.zeros_like(finals)
+        return costs + finals, finals
+
+    def _extra_end_costs(self) -> Array:
+        costs = self._end_costs()[0]
+        return np.asarray(costs - costs.min())
+
+    def _link_count(self) -> int:
+        return int(self._trellis.frames[self._frames_made]["first_link"])
+
+    def _prune(self, end_costs: Array, first_frame: int) -> None:
+        prune(self._trellis, self._survivors, end_costs, self._lattice_beam, first_frame, self.frames)
+
+    def _make_room(self) -> None:
+        """Prune in mid-utterance, so that memory follows the size of the lattice.
+
+        A frame is pruned at two successive calls, since most of what it keeps at the first dies soon after. The
+        whole utterance is pruned each time that it has doubled, which keeps the total time in proportion.
+        """
+        older, newer = self._pruned_at
+        if self._frames_made - newer < _LEAST_FRAMES_BETWEEN_PRUNINGS:
+            self._room *= 2
+        else:
+            is_full = self._links_kept > 2 * self._links_after_full_pruning + self._room
+            self._prune(np.zeros_like(self._last_frame()[0]), 0 if is_full else older)
+            self._pruned_at, self._links_kept = (newer, self._frames_made), self._link_count()
+            if is_full:
+                self._links_after_full_pruning = self._links_kept
+        if (needed := self._links_kept + self._room) > len(self._trellis.links):
+            self._trellis = self._trellis.resized(needed * 3 // 2, self._frames_made)
+            self._survivors = Survivors.allocate(len(self._trellis.links))
+
+
+def _capped(value: float) -> float32:
+    return float32(max(min(value, float(UNREACHABLE)), -float(UNREACHABLE)))

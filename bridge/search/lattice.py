@@ -1,0 +1,190 @@
+"""Lattices as flat arrays, and the one that a pruned trellis holds."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from bridge.errors import InputError
+from bridge.kaldi.objects import Array
+from bridge.search.graph import Graph
+from bridge.search.kernels import inline, kernel, signed
+from bridge.search.trellis import NO_LINK, ORIGIN, Trellis
+
+ARC = np.dtype(
+    [("label", "i4"), ("next", "u4"), ("graph", "f4"), ("acoustic", "f4"), ("string", "u4"), ("length", "u4")],
+    align=True,
+)
+EPSILON = 0
+FINAL = -1
+
+
+class Lattice(NamedTuple):
+    """An acyclic acceptor of words, whose arcs carry two costs and a string of transition-ids.
+
+    It starts in state 0, and every arc leads to a higher state. A final weight is an arc with the label FINAL to
+    the last state, which has no other use.
+    """
+
+    first_arc: Array
+    """[states + 1] uint32. The arcs of state s are `arcs[first_arc[s]:first_arc[s + 1]]`."""
+    arcs: Array
+    """ARC. Its transition-ids are `symbols[string:string + length]`."""
+    symbols: Array
+    """int32."""
+
+    @classmethod
+    def allocate(cls, states: int, arcs: int, symbols: Array) -> Self:
+        """With its arcs still to be filled in."""
+        return cls(np.zeros(states + 1, np.uint32), np.empty(arcs, ARC), symbols)
+
+    @property
+    def state_count(self) -> int:
+        """The last one included."""
+        return len(self.first_arc) - 1
+
+
+def state_lattice(graph: Graph, trellis: Trellis, last: int, finals: Array, transition_ids: int) -> Lattice:
+    """A state for each token up to frame `last`, and an arc for each link. `finals` are that frame's weights."""
+    token_end, link_end, _ = trellis.frames[last + 1].item()
+    order, numbers = np.empty(token_end, np.uint32), np.zeros(token_end, np.uint32)
+    if not sort_tokens(trellis, last, order, numbers):
+        raise InputError("the graph has a cycle of epsilon arcs, which a lattice cannot hold")
+    # Neither the unused link 0 nor the link to the start state is an arc.
+    arcs = link_end - 2 + int(np.isfinite(finals).sum())
+    lattice = Lattice.allocate(token_end, arcs, np.arange(transition_ids, dtype=np.int32))
+    links_to_arcs(graph, trellis, last, finals, numbers, lattice)
+    return lattice
+
+
+@kernel
+def sort_tokens(trellis: Trellis, last: int, order: Array, numbers: Array) -> bool:
+    """Give the tokens `numbers`, which start as zeros, in topological order. Returns False if there is a cycle."""
+    successors = numbers  # until a token has its number, a count of its epsilon links to tokens that have none
+    for frame in range(last + 1):
+        start, end = trellis.frames[frame].first_token, trellis.frames[frame + 1].first_token
+        for index in range(trellis.frames[frame].first_link, trellis.frames[frame + 1].first_link):
+            if trellis.links[index].source >= start:
+                successors[trellis.links[index].source] += 1
+        ready = end
+        for token in range(end - 1, start - 1, -1):
+            if not successors[token]:
+                ready -= 1
+                order[ready] = token
+        for position in range(end - 1, start - 1, -1):
+            if position < ready:
+                return False
+            link = trellis.last_links[order[position]]
+            while link != NO_LINK and trellis.links[link].source >= start:
+                source = trellis.links[link].source
+                successors[source] -= 1
+                if not successors[source]:
+                    ready -= 1
+                    order[ready] = source
+                link = trellis.links[link].previous
+            numbers[order[position]] = position - 1
+    return True
+
+
+@kernel
+def links_to_arcs(graph: Graph, trellis: Trellis, last: int, finals: Array, numbers: Array, lattice: Lattice) -> None:
+    """Fill `lattice`, by a counting sort of the links on their sources."""
+    frames, first_arc, last_state = trellis.frames, lattice.first_arc, len(lattice.first_arc) - 2
+    for index in range(NO_LINK + 1, frames[last + 1].first_link):
+        if trellis.links[index].source != ORIGIN:
+            first_arc[numbers[trellis.links[index].source]] += 1
+    for index in range(len(finals)):
+        first_arc[numbers[frames[last].first_token + index]] += finals[index] < np.inf
+    for state in range(last_state + 1):
+        first_arc[state + 1] += first_arc[state]
+    for index in range(len(finals)):
+        if finals[index] < np.inf:
+            arc = lattice.arcs[_take_last_free(first_arc, numbers[frames[last].first_token + index])]
+            arc.label, arc.next, arc.graph, arc.acoustic = FINAL, last_state, finals[index], 0
+            arc.string = arc.length = 0
+    for frame in range(last + 1):
+        for token in range(frames[frame].first_token, frames[frame + 1].first_token):
+            index = signed(trellis.last_links[token])
+            while index != NO_LINK and trellis.links[index].source != ORIGIN:
+                link = trellis.links[index]
+                arc, labels = lattice.arcs[_take_last_free(first_arc, numbers[link.source])], graph.labels[link.arc]
+                arc.label, arc.next, arc.graph = labels.word, numbers[token], graph.arcs[link.arc].weight
+                arc.string, arc.length = labels.transition_id, labels.transition_id != 0
+                arc.acoustic = np.float64(link.cost) + frames[frame].offset - arc.graph if arc.length else 0
+                index = signed(link.previous)
+
+
+@inline
+def _take_last_free(first_arc: Array, state: int) -> int:
+    first_arc[state] -= 1
+    return signed(first_arc[state])
+
+
+def split_arcs(lattice: Lattice, second_labels: Array) -> Lattice:
+    """Follow each arc with one that has only its `second_labels`; if that is EPSILON, with none."""
+    if not (added := int(np.count_nonzero(second_labels))):
+        return lattice
+    split = Lattice.allocate(lattice.state_count + added, len(lattice.arcs) + added, lattice.symbols)
+    insert_states(lattice, second_labels, np.empty(lattice.state_count, np.uint32), split)
+    return split
+
+
+@kernel
+def insert_states(lattice: Lattice, second_labels: Array, numbers: Array, split: Lattice) -> None:
+    """Fill `split`. Each new state comes just after its arc's source, which keeps the order topological."""
+    added = 0
+    for state in range(len(numbers)):
+        numbers[state] = state + added
+        for index in range(lattice.first_arc[state], lattice.first_arc[state + 1]):
+            added += second_labels[index] != EPSILON
+    for state in range(len(numbers)):
+        middle, shift = signed(numbers[state]), numbers[state] - state
+        end = split.first_arc[middle + 1] = lattice.first_arc[state + 1] + shift
+        for index in range(lattice.first_arc[state], lattice.first_arc[state + 1]):
+            split.arcs[index + shift] = lattice.arcs[index]
+            first = split.arcs[index + shift]
+            first.next = numbers[first.next]
+            if second_labels[index] != EPSILON:
+                second = split.arcs[end]
+                second.label, second.next = second_labels[index], first.next
+                second.graph = second.acoustic = second.string = second.length = 0
+                first.next = middle = middle + 1
+                split.first_arc[middle + 1] = end = end + 1
+
+
+@kernel
+def find_backward_costs(lattice: Lattice, costs: Array) -> None:
+    """The cost of the best path from each state to the end."""
+    costs[-1] = 0
+    for state in range(len(costs) - 2, -1, -1):
+        best = np.inf
+        for arc in lattice.arcs[lattice.first_arc[state] : lattice.first_arc[state + 1]]:
+            best = min(best, costs[arc.next] + arc.graph + arc.acoustic)
+        costs[state] = best
+
+
+def backward_costs(lattice: Lattice) -> Array:
+    """[states] float64: the cost of the best path from each state to the end."""
+    find_backward_costs(lattice, costs := np.empty(lattice.state_count))
+    return costs
+
+
+def prune_lattice(lattice: Lattice, beam: float) -> Lattice:
+    """Without the arcs that are on no path within `beam` of the best. States that this cuts off stay, with no arcs."""
+    pruned = Lattice.allocate(lattice.state_count, len(lattice.arcs), lattice.symbols)
+    copy_within_beam(lattice, backward_costs(lattice), float(beam), np.full(lattice.state_count, np.inf), pruned)
+    return pruned._replace(arcs=pruned.arcs[: pruned.first_arc[-1]])
+
+
+@kernel
+def copy_within_beam(lattice: Lattice, backward: Array, beam: float, extra_costs: Array, pruned: Lattice) -> None:
+    """Fill `pruned`. `extra_costs` start as inf."""
+    extra_costs[0], end = 0, 0
+    for state in range(len(backward)):
+        for index in range(lattice.first_arc[state], lattice.first_arc[state + 1]):
+            arc = lattice.arcs[index]
+            extra_cost = extra_costs[state] + (backward[arc.next] + arc.graph + arc.acoustic - backward[state])
+            if extra_cost <= beam:
+                extra_costs[arc.next] = min(extra_costs[arc.next], extra_cost)
+                pruned.arcs[end] = arc
+                end += 1
+        pruned.first_arc[state + 1] = end
