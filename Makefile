@@ -64,8 +64,8 @@ lint: install ## ruff, strict mypy and the import order
 	cd $(ROOT) && .venv/bin/ruff check && .venv/bin/ruff format --check
 	cd $(ROOT) && .venv/bin/mypy && .venv/bin/lint-imports
 
-bench: install kaldi ## measure speed and memory beside Kaldi [DEVICE=]
-	cd $(ROOT) && .venv/bin/python -m benchmarks $${DEVICE:+--device="$$DEVICE"}
+bench: install kaldi ## measure speed and memory beside Kaldi [SYSTEM= DEVICE=]
+	PYTHONPATH=$(ROOT) $(BIN)/python -P -m benchmarks $${SYSTEM:+--system="$$SYSTEM"} $${DEVICE:+--device="$$DEVICE"}
 
 STUBS := bridge/rpc/generated
 protos: install ## regenerate the gRPC stubs

@@ -5,16 +5,20 @@ import compileall
 import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 from benchmarks.accuracy import accuracy_table
+from benchmarks.decodes import Decodes, find_system
 from benchmarks.report import HEADER, plot
 from benchmarks.suites import ROOT, Bench
 from bridge.kaldi.programs import use_kaldi
 from bridge.kaldi.text import write_lines
 from bridge.model.device import choose_device, usable_cores
 
-SUITES = ("networks", "serving", "transport", "scaling", "jobs", "accuracy")
+DECODE_SUITES = ("decodes", "search", "memory", "hour", "served")
+SUITES = (*DECODE_SUITES, "networks", "serving", "transport", "scaling", "jobs", "accuracy")
+GPU_SUITES = ("served", "jobs", "accuracy")
 
 
 def main() -> None:
@@ -22,6 +26,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"default: {' '.join(SUITES)}")
     parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")
+    parser.add_argument("--system", type=Path, metavar="DIR", help="has exp, exp/graph, data and perhaps ivectors")
     parser.add_argument("--rounds", type=int, default=3, help="runs of each side; the median counts")
     parser.add_argument("--seconds", type=float, default=300, help="of speech in a run")
     args = parser.parse_args()
@@ -31,6 +36,7 @@ def main() -> None:
     use_kaldi()
     compileall.compile_dir(ROOT / "bridge", quiet=1)  # as pip does when it installs a wheel
     (work := ROOT / "build/bench").mkdir(parents=True, exist_ok=True)
+    system = args.system and args.system.absolute()
     os.chdir(work)
     os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", ORT_DISABLE_TELEMETRY="1")
     os.environ.update(KALDI_BRIDGE_CACHE=str(work / "cache"), KALDI_BRIDGE_SERVER="")
@@ -42,8 +48,16 @@ def main() -> None:
         print(line, flush=True)
 
     show(f"{_machine()}; peak {2e-9 * bench.peak:.0f} GFLOP/s a core; {bench.frames:,} frames a run.\n\n{HEADER}")
-    suites = args.suites or (SUITES if args.device == "cpu" else SUITES[-2:])
-    for row in (row for suite in suites if suite != "accuracy" for row in getattr(bench, suite)()):
+    suites = args.suites or (SUITES if args.device == "cpu" else GPU_SUITES)
+    measured: dict[str, object] = {suite: bench for suite in suites if suite not in (*DECODE_SUITES, "accuracy")}
+    if set(suites) & set(DECODE_SUITES):
+        if system := system or find_system():
+            measured |= dict.fromkeys(DECODE_SUITES, Decodes(system, args.device, args.rounds))
+        else:
+            print(
+                "Whole decodes are left out: they need a real system, as in `make bench SYSTEM=DIR`.", file=sys.stderr
+            )
+    for row in (row for suite in suites if suite in measured for row in getattr(measured[suite], suite)()):
         rows.append(row)
         show(str(row))
     for line in ["", *accuracy_table(args.device)] if "accuracy" in suites else []:

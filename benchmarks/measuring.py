@@ -1,12 +1,16 @@
 """Time whole processes."""
 
 import os
+import re
+import shlex
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -42,6 +46,22 @@ def measure(*jobs: str, cores: int = 0) -> Cost:
     if done.returncode:
         raise RuntimeError(f"{jobs[0]} failed:\n{done.stderr[-2000:]}")
     return Cost(*map(float, done.stdout.split()[-3:]))
+
+
+def shared_megabytes(*jobs: Sequence[str]) -> float:
+    """The peak of the jobs' summed proportional set sizes, in which shared pages count once."""
+    processes, peak = [subprocess.Popen(job, stderr=subprocess.DEVNULL) for job in jobs], 0
+    while running := [process for process in processes if process.poll() is None]:
+        total = 0
+        for process in running:
+            with suppress(OSError):
+                sizes = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+                total += sum(map(int, re.findall(r"^Pss: +(\d+)", sizes, re.MULTILINE)))
+        peak = max(peak, total)
+        time.sleep(0.1)
+    if any(process.returncode for process in processes):
+        raise RuntimeError(f"{shlex.join(jobs[0])} failed")
+    return peak / 1024
 
 
 def alternate(rounds: int, *sides: Sequence[str], cores: int = 0) -> list[Cost]:

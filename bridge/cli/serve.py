@@ -10,6 +10,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from bridge.allocator import reuse_message_memory
 from bridge.cli.arguments import make_parser
 from bridge.cli.resources import add_resource_arguments, resources_from
 from bridge.engine.engine import Engine
@@ -22,7 +23,6 @@ from bridge.rpc.address import ENVIRONMENT_VARIABLE, Address, TcpAddress, defaul
 from bridge.rpc.metrics import exporting
 from bridge.rpc.security import TOKEN_VARIABLE, Access, is_local
 from bridge.rpc.server import Running, serving
-from bridge.rpc.transport import reuse_message_memory
 
 log = logging.getLogger(__name__)
 

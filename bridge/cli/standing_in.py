@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn, cast, get_args
 
+from bridge.allocator import reuse_message_memory
 from bridge.cli.arguments import BATCH_FRAMES_HELP
 from bridge.engine.request import Forwarder, Options
 from bridge.errors import InputError, UnknownModelError, UnsupportedModelError
@@ -74,7 +75,6 @@ def _on_server(stack: ExitStack, args: BridgeOptions, source: ModelSource) -> Fo
     if not (address := os.environ.get(ENVIRONMENT_VARIABLE) if args.server is None else args.server):
         return None
     from bridge.rpc.client import Client
-    from bridge.rpc.transport import reuse_message_memory
 
     client = Client(
         address,

@@ -13,7 +13,7 @@ from bridge.cli.standing_in import BridgeOptions
 from bridge.engine.profile import Profile
 from bridge.engine.request import Forwarder, Matrix, Options, Output, Utterance
 from bridge.errors import InputError, naming
-from bridge.kaldi.readers import read_matrices
+from bridge.kaldi.readers import view_matrices
 from bridge.kaldi.specifiers import parse_rspecifier, parse_wspecifier, split_offset
 from bridge.kaldi.streams import file_of, is_file_name, open_input, open_output, write_all
 from bridge.kaldi.text import numbered_lines, split_key, to_bytes
@@ -30,7 +30,7 @@ def read_inputs(rspecifier: str, args: BridgeOptions, forwarder: Forwarder) -> I
         return (Utterance(key, wave.samples, sample_rate=wave.rate) for key, wave in waves)
     if args.segments:
         raise InputError("--segments needs a model that takes a waveform")
-    return (Utterance(key, features) for key, features in read_matrices(rspecifier))
+    return (Utterance(key, features) for key, features in view_matrices(rspecifier))
 
 
 def write_outputs(

@@ -122,8 +122,7 @@ class System:
 
     def storage_commands(self) -> list[Command]:
         """From the decoder's lattices to those in lat.JOB.gz."""
-        # The default level takes three times as long, for a file that is a tenth smaller.
-        compress = ["gzip", "-1c"]
+        compress = ["gzip", "-c"]
         if (scale := self.search.post_decode_acwt) == 1:
             return [compress]
         return [["lattice-scale", f"--acoustic-scale={scale}", "ark:-", "ark:-"], compress]

@@ -124,9 +124,12 @@ class _BridgeDecoder(Decoder):
                 return _Result(key, [f"Not producing output for utterance {key} {reason}"])
             warnings.append(f"Outputting partial output for utterance {key} since no final-state reached")
         with naming(subject):
-            path, lattice, beam = search.best_path(), search.finish(), options.lattice_beam
+            search.finish()
+            path = search.best_path()
             if options.determinize_lattice:
-                lattice, beam = determinize(lattice, self._transitions, options)
+                lattice, beam = determinize(search.take_lattice(), self._transitions, options)
+            else:
+                lattice, beam = search.take_lattice(), options.lattice_beam
         if beam < options.lattice_beam:
             warnings.append(f"Determinization finished earlier than the beam for utterance {key}, at {beam:.3g}")
         lattice.arcs["acoustic"] /= options.acoustic_scale or 1

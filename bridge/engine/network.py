@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bridge.allocator import release_free_memory
 from bridge.engine.buffers import BufferPool
 from bridge.engine.engine import Engine
 from bridge.engine.finishing import Steps
@@ -31,6 +32,8 @@ class Network:
         content, self.description = prepare(source, engine.precision)
         with naming(source.name):
             self._session = engine.open_session(content)
+        del content
+        release_free_memory()
         self._bound: BoundSession | None = None
         if engine.buffers:
             self._bind(engine.buffers, source.name)

@@ -29,8 +29,9 @@ def read_matrices(rspecifier: str, dtype: DTypeLike = np.float32) -> Table:
 
 
 def view_matrices(rspecifier: str) -> Table:
-    """`read_matrices` without a copy: each matrix is read-only, and of the type that it was stored in."""
-    return _read_arrays(parse_rspecifier(rspecifier), 2)
+    """`read_matrices`, but what is stored as float32 is not copied, and so may be read-only."""
+    for key, value in _read_arrays(parse_rspecifier(rspecifier), 2):
+        yield key, value if value.dtype == np.float32 else _own(value, np.float32)
 
 
 def read_objects(rspecifier: str, read: Callable[[ObjectReader], T]) -> Generator[tuple[str, T], None, None]:

@@ -1,6 +1,5 @@
 """What both ends must agree on: channel settings, limits, and the map between errors and status codes."""
 
-import ctypes
 import re
 
 import grpc
@@ -48,16 +47,6 @@ _CODES: dict[type[BridgeError], grpc.StatusCode] = {
     UnknownModelError: grpc.StatusCode.NOT_FOUND,
     ServerError: grpc.StatusCode.UNAVAILABLE,
 }
-
-
-def reuse_message_memory() -> None:
-    """Stop glibc from giving each block's memory back to the kernel, whose page faults halve gRPC's speed.
-
-    This affects the whole process, so the commands call it and the Python API does not.
-    """
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        for trim_or_mmap_threshold in (-1, -3):
-            mallopt(trim_or_mmap_threshold, 32 << 20)
 
 
 def status_code(error: BridgeError) -> grpc.StatusCode:

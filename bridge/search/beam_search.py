@@ -15,10 +15,12 @@ from bridge.search.lattice import Lattice, state_lattice
 from bridge.search.options import SearchOptions
 from bridge.search.trellis import Trellis
 
-# New links pile up to this many between prunings. Fewer would save memory, but each pruning must keep, and so
-# walk, all that leads to the newest frame.
-_LINKS_BETWEEN_PRUNINGS = 1 << 20
-_LEAST_FRAMES_BETWEEN_PRUNINGS = 8
+# A pruning must keep all that leads to the newest frame, so it pays only after many frames. New links get room for
+# that many, unless they are so numerous that memory matters more.
+_LEAST_ROOM, _USUAL_MOST_ROOM = 1 << 18, 1 << 20
+_USUAL_FRAMES_BETWEEN_PRUNINGS, _LEAST_FRAMES_BETWEEN_PRUNINGS = 32, 8
+# A trellis of this size serves the next utterance too. A larger one makes way for the lattice.
+_KEPT_LINKS, _KEPT_FRAMES = 2 * _USUAL_MOST_ROOM, 10_000
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class BestPath:
 
 
 class BeamSearch:
-    """Call `start`, then `advance` with each piece of an utterance's scores, then `finish`.
+    """Call `start`, then `advance` with each piece of an utterance's scores, then `finish` and `take_lattice`.
 
     The result does not depend on how the scores are cut, nor on earlier utterances, whose memory is reused.
     Any number of searches may share a graph, on any threads.
@@ -45,10 +47,7 @@ class BeamSearch:
         self._transitions, self._pdf_count = transitions, transitions.pdf_count
         self._beams = Beams(_capped(options.beam), _capped(options.beam_delta), options.max_active, options.min_active)
         self._scale, self._lattice_beam = _capped(options.acoustic_scale), _capped(options.lattice_beam)
-        self._room = _LINKS_BETWEEN_PRUNINGS
-        self._trellis = Trellis.allocate(2 * self._room, frames=1024)
-        self._survivors = Survivors.allocate(2 * self._room)
-        self._work = Workspace.allocate(1024)
+        self._allocate()
 
     def start(self, graph: Graph) -> None:
         """Begin an utterance. `graph` must have been prepared with this search's transition model."""
@@ -94,12 +93,14 @@ class BeamSearch:
         return bool(np.isfinite(self._last_frame()[1]).any())
 
     def best_path(self, *, use_finals: bool = True) -> BestPath:
-        """At any frame, if there are tokens. With `use_finals`, it ends in a final state if any path does."""
+        """At any frame, or after `finish`, if there are tokens.
+
+        With `use_finals`, it ends in a final state if any path does."""
         trellis, graph = self._trellis, self._graph
         costs, finals = self._end_costs() if use_finals else (self._last_frame()[0], None)
         best = int(costs.argmin())
         token, size = int(trellis.frames[self.frames]["first_token"]) + best, 2 * self._frames_made + 16
-        while (length := trace_back(trellis, token, path := np.empty(size, np.uint32))) < 0:
+        while (length := trace_back(trellis, self.frames, token, path := np.empty(size, np.uint32))) < 0:
             if size > self._link_count():
                 raise InputError("the graph has a cycle of epsilon arcs, which a lattice cannot hold")
             size *= 2
@@ -109,11 +110,23 @@ class BeamSearch:
         words, alignment = (ids[ids != 0] for ids in (labels["word"], labels["transition_id"]))
         return BestPath(words, alignment, weights + (0 if finals is None else float(finals[best])), total - weights)
 
-    def finish(self) -> Lattice:
-        """End the utterance, which must have tokens, with its lattice of states. Its costs have the acoustic scale."""
-        self._prune(self._extra_end_costs(), 0)
-        # A token may have survived for the sake of an epsilon link alone; as in Kaldi, it keeps its final weight.
-        return state_lattice(self._graph, self._trellis, self.frames, self._end_costs()[1], len(self._transitions.pdfs))
+    def finish(self) -> None:
+        """End the utterance, which must have tokens: prune it whole, knowing which paths are final."""
+        costs = self._end_costs()[0]
+        self._prune(costs - costs.min(), 0)
+
+    def take_lattice(self) -> Lattice:
+        """After `finish`, the lattice of states, with the acoustic scale. Only `start` may follow."""
+        finals = self._end_costs()[1]
+        lattice = state_lattice(self._graph, self._trellis, self.frames, finals, len(self._transitions.pdfs))
+        if len(self._trellis.links) > _KEPT_LINKS or self.frames > _KEPT_FRAMES:
+            self._allocate()
+        return lattice
+
+    def _allocate(self) -> None:
+        self._room = _LEAST_ROOM
+        self._trellis, self._survivors = Trellis.allocate(_KEPT_LINKS, frames=1024), Survivors.allocate(_KEPT_LINKS)
+        self._work = Workspace.allocate(1024)
 
     def _checked(self, log_likelihoods: Array) -> Scores:
         if (columns := log_likelihoods.shape[1]) != self._pdf_count:
@@ -136,10 +149,6 @@ class BeamSearch:
         finals = finals if np.isfinite(finals).any() else np.zeros_like(finals)
         return costs + finals, finals
 
-    def _extra_end_costs(self) -> Array:
-        costs = self._end_costs()[0]
-        return np.asarray(costs - costs.min())
-
     def _link_count(self) -> int:
         return int(self._trellis.frames[self._frames_made]["first_link"])
 
@@ -153,8 +162,9 @@ class BeamSearch:
         whole utterance is pruned each time that it has doubled, which keeps the total time in proportion.
         """
         older, newer = self._pruned_at
-        if self._frames_made - newer < _LEAST_FRAMES_BETWEEN_PRUNINGS:
-            self._room *= 2
+        interval = _USUAL_FRAMES_BETWEEN_PRUNINGS if self._room < _USUAL_MOST_ROOM else _LEAST_FRAMES_BETWEEN_PRUNINGS
+        if self._frames_made - newer < interval:
+            self._room += self._room // 4
         else:
             is_full = self._links_kept > 2 * self._links_after_full_pruning + self._room
             self._prune(np.zeros_like(self._last_frame()[0]), 0 if is_full else older)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from bridge.kaldi.objects import Array
-from bridge.search.instructions import leading_zeros, trailing_zeros
+from bridge.search.instructions import trailing_zeros
 from bridge.search.kernels import inline, signed, unsigned
 
 
@@ -33,14 +33,3 @@ def pop_next(bits: Array, start: int, end: int) -> int:
                 bits[position] = word & (word - unsigned(1))
                 return index
     return end
-
-
-@inline
-def previous_member(bits: Array, start: int, end: int) -> int:
-    """The highest member below `end`; some number below `start` if there is none from there on."""
-    position = end >> 6
-    word = bits[position] & ((unsigned(1) << unsigned(end & 63)) - unsigned(1))
-    while not word and position > start >> 6:
-        position -= 1
-        word = bits[position]
-    return position * 64 + 63 - leading_zeros(word)

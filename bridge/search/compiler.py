@@ -111,8 +111,3 @@ def _minimum(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
 @_instruction(instructions.trailing_zeros, lambda word: types.int64, types.uint64)
 def _trailing_zeros(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
     return builder.cttz(arguments[0], cgutils.false_bit)
-
-
-@_instruction(instructions.leading_zeros, lambda word: types.int64, types.uint64)
-def _leading_zeros(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
-    return builder.ctlz(arguments[0], cgutils.false_bit)

@@ -11,7 +11,7 @@ from bridge.search.minimize import minimize
 from bridge.search.options import SearchOptions
 from bridge.search.subsets import Outcome, Tables, build_subsets
 
-_NARROWING = 0.75
+_NARROWING = 0.85
 # At this beam little but the best path is left, and that is kept whatever memory it takes.
 _NARROWEST_BEAM = 0.05
 # Beyond this, an index of a symbol would not fit in 32 bits.
@@ -19,10 +19,14 @@ _MOST_ROOM = 1 << 26
 
 
 def determinize(lattice: Lattice, transitions: TransitionModel, options: SearchOptions) -> tuple[Lattice, float]:
-    """The lattice as the options ask for it, and its beam, which is narrower than theirs if --max-mem was reached."""
+    """The lattice as the options ask for it, and its beam, which is narrower than theirs if --max-mem was reached.
+
+    `lattice` is spoilt.
+    """
     beam = options.lattice_beam
     if options.phone_determinize:
-        lattice, beam = _within_budget(_with_phones(lattice, transitions), beam, options)
+        lattice = _with_phones(lattice, transitions)
+        lattice, beam = _within_budget(lattice, beam, options)
         labels = lattice.arcs["label"]
         labels[labels < FINAL] = EPSILON
         # As in Kaldi, a final weight's string becomes an arc, so that the next pass can push it onto a word.
@@ -37,11 +41,10 @@ def determinize(lattice: Lattice, transitions: TransitionModel, options: SearchO
 
 
 def _with_phones(lattice: Lattice, transitions: TransitionModel) -> Lattice:
-    """A copy with a label below FINAL where each phone is entered, except out of the start state."""
-    lattice = lattice._replace(arcs=lattice.arcs.copy())
+    """Add a label below FINAL wherever a phone is entered, except out of the start state."""
     labels = lattice.arcs["label"]
     phone_labels = np.where(transitions.entered_phones, FINAL - transitions.entered_phones, EPSILON)
-    phones = phone_labels.take(lattice.arcs["string"])
+    phones = phone_labels[lattice.arcs["string"]]
     phones[: lattice.first_arc[1]] = EPSILON
     has_word = labels != EPSILON
     labels += phones * ~has_word

@@ -72,7 +72,7 @@ def _text(lattice: Lattice, compact: bool) -> Encoded:
             string = "_".join(symbols[start : start + length])
             fields = [] if label == FINAL else [target, label] if compact else [target, string or 0, label]
             if graph or acoustic or (compact and string):
-                fields.append(f"{graph:.7g},{acoustic:.7g},{string}" if compact else f"{graph:.7g},{acoustic:.7g}")
+                fields.append(f"{graph:.6g},{acoustic:.6g},{string}" if compact else f"{graph:.6g},{acoustic:.6g}")
             lines.append("\t".join(map(str, [state, *fields])))
     text = "\n".join([*lines, "", ""]).encode()
     # Kaldi takes a text lattice that ends with any whole line; it does not take half a weight.

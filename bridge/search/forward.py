@@ -15,7 +15,7 @@ from bridge.kaldi.objects import Array
 from bridge.search.graph import UNREACHABLE, Graph
 from bridge.search.instructions import minimum, prefetch
 from bridge.search.kernels import inline, kernel, signed, unsigned
-from bridge.search.trellis import NO_LINK, ORIGIN, Trellis
+from bridge.search.trellis import ORIGIN, Trellis
 
 _INFINITY = float32(np.inf)
 _ONE = unsigned(1)
@@ -81,7 +81,7 @@ def advance(
     while frame < first_scored + len(scores.highest):
         if frame == 0:
             start = trellis.links[frames[0].first_link]
-            start.source, start.arc, start.cost, start.previous = ORIGIN, 0, 0, graph.arcs[0].next
+            start.source, start.arc, start.cost, start.target = ORIGIN, 0, 0, graph.arcs[0].next
             link_end, best, beam = frames[0].first_link + 1, float32(0), beams.beam
         else:
             first, end = frames[frame - 1].first_token, frames[frame].first_token
@@ -95,7 +95,7 @@ def advance(
         token_end = _merge(trellis, work, frames[frame], link_end, beam)
         if token_end < 0:
             return frame, Stop.WORKSPACE_FULL
-        token_end, link_end, stop = _follow_epsilons(graph, trellis, work, frames[frame], token_end, link_end, beam)
+        token_end, link_end, stop = _follow_epsilons(graph, trellis, work, frames[frame], token_end, beam)
         if stop != Stop.DONE:
             return frame, stop
         frame += 1
@@ -167,7 +167,7 @@ def _expand(
 ) -> tuple[int, float32]:
     """Add a link for each emitting arc of the `active` tokens that is within `beam` of the best so far.
 
-    Until `_merge`, a link's `previous` holds its target state. Returns the links' end, or -1, and the best cost.
+    Until `_merge`, a link's `target` is a state, not a token. Returns the links' end, or -1, and the best cost.
     """
     states, costs, links, arcs = trellis.states, trellis.costs, trellis.links, graph.arcs
     log_likelihoods, scale, highest = scores.log_likelihoods[row], scores.scale, scores.highest[row] + _ROUNDING
@@ -186,7 +186,7 @@ def _expand(
         while (index < stop) & (arcs[index].weight - highest <= allowance):
             arc, link = arcs[index], links[end]
             step = arc.weight - scale * log_likelihoods[arc.pdf]
-            link.source, link.arc, link.cost, link.previous = token, index, step, arc.next
+            link.source, link.arc, link.cost, link.target = token, index, step, arc.next
             end += unsigned(step < allowance)
             least = minimum(least, step)
             index += _ONE
@@ -201,9 +201,9 @@ def _home_slot(slots: Array, state: uint32) -> int:
 
 @inline
 def _find_token(trellis: Trellis, slots: Array, first: int, end: int, state: uint32) -> int:
-    """The frame's token for `state`. If it has none yet, that is `end`, set up with no links."""
+    """The frame's token for `state`. If it has none yet, that is `end`, at an infinite cost."""
     states, slot = trellis.states, _home_slot(slots, state)
-    states[end], trellis.costs[end], trellis.last_links[end] = state, _INFINITY, NO_LINK
+    states[end], trellis.costs[end] = state, _INFINITY
     while True:
         token = unsigned(slots[slot])
         token = token if token >= first else end
@@ -215,31 +215,34 @@ def _find_token(trellis: Trellis, slots: Array, first: int, end: int, state: uin
 
 @inline
 def _merge(trellis: Trellis, work: Workspace, frame: Any, link_end: int, beam: float32) -> int:
-    """Give the new links that are within `beam` their tokens. Returns the tokens' end, or -1."""
-    costs, last_links, links, slots = trellis.costs, trellis.last_links, trellis.links, work.slots
+    """Keep the new links that are within `beam`, and give them their tokens. Returns the tokens' end, or -1."""
+    costs, links, slots = trellis.costs, trellis.links, work.slots
     first = end = unsigned(frame.first_token)
+    kept, last = unsigned(frame.first_link), unsigned(link_end - 1)
     limit, offset = first + unsigned(len(work.expanded_at)), frame.offset
     for index in range(unsigned(frame.first_link), unsigned(link_end)):
-        prefetch(slots, _home_slot(slots, links[min(index + _FETCH_AHEAD, unsigned(link_end - 1))].previous))
-        link = links[index]
-        link.cost -= offset
-        cost = costs[link.source] + link.cost
+        prefetch(slots, _home_slot(slots, links[min(index + _FETCH_AHEAD, last)].target))
+        link, new = links[index], links[kept]
+        step = link.cost - offset
+        cost = costs[link.source] + step
         if cost < beam:
             if end == limit:
-                return signed(-1)
-            token = _find_token(trellis, slots, first, end, link.previous)
+                return -1
+            token = _find_token(trellis, slots, first, end, link.target)
             end += unsigned(token == end)
             costs[token] = min(costs[token], cost)
-            link.previous, last_links[token] = last_links[token], index
+            new.source, new.target, new.arc, new.cost = link.source, token, link.arc, step
+            kept += _ONE
+    frame.first_epsilon = kept
     return signed(end)
 
 
 @inline
 def _follow_epsilons(
-    graph: Graph, trellis: Trellis, work: Workspace, frame: Any, token_end: int, link_end: int, beam: float32
+    graph: Graph, trellis: Trellis, work: Workspace, frame: Any, token_end: int, beam: float32
 ) -> tuple[int, int, Stop]:
     """Follow epsilon arcs within the frame, in rounds, until no cost falls. Returns the tokens' and links' ends."""
-    states, costs, last_links, links = trellis.states, trellis.costs, trellis.last_links, trellis.links
+    states, costs, links, link_end = trellis.states, trellis.costs, trellis.links, frame.first_epsilon
     first, end, room = unsigned(frame.first_token), unsigned(token_end), unsigned(len(work.expanded_at))
     queue, later, waiting = work.queue[:room], work.queue[room:], unsigned(0)
     for token in range(first, end):
@@ -268,8 +271,7 @@ def _follow_epsilons(
                 end += unsigned(token == end)
                 if not (before < beam and before + arc.weight < beam):  # else the link was made that time
                     link = links[unsigned(link_end)]
-                    link.source, link.arc, link.cost, link.previous = source, index, arc.weight, last_links[token]
-                    last_links[token] = link_end
+                    link.source, link.target, link.arc, link.cost = source, token, index, arc.weight
                     link_end += 1
                 # A token whose cost has fallen since it was expanded is in a queue already.
                 is_idle = costs[token] == work.expanded_at[token - first]

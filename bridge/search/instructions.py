@@ -17,8 +17,3 @@ def minimum(a: Any, b: Any) -> Any:
 def trailing_zeros(word: int) -> int:
     """The zero bits below the lowest set bit of a 64-bit word, which is not 0."""
     return (int(word) & -int(word)).bit_length() - 1
-
-
-def leading_zeros(word: int) -> int:
-    """The zero bits above the highest set bit of a 64-bit word."""
-    return 64 - int(word).bit_length()

@@ -8,7 +8,7 @@ from bridge.errors import InputError
 from bridge.kaldi.objects import Array
 from bridge.search.graph import Graph
 from bridge.search.kernels import inline, kernel, signed
-from bridge.search.trellis import NO_LINK, ORIGIN, Trellis
+from bridge.search.trellis import Trellis
 
 ARC = np.dtype(
     [("label", "i4"), ("next", "u4"), ("graph", "f4"), ("acoustic", "f4"), ("string", "u4"), ("length", "u4")],
@@ -45,43 +45,38 @@ class Lattice(NamedTuple):
 
 def state_lattice(graph: Graph, trellis: Trellis, last: int, finals: Array, transition_ids: int) -> Lattice:
     """A state for each token up to frame `last`, and an arc for each link. `finals` are that frame's weights."""
-    token_end, link_end, _ = trellis.frames[last + 1].item()
-    order, numbers = np.empty(token_end, np.uint32), np.zeros(token_end, np.uint32)
-    if not sort_tokens(trellis, last, order, numbers):
+    token_end, link_end, *_ = trellis.frames[last + 1].item()
+    numbers = np.zeros(token_end, np.uint32)
+    if not sort_tokens(trellis, last, np.zeros(token_end + 1, np.uint32), numbers):
         raise InputError("the graph has a cycle of epsilon arcs, which a lattice cannot hold")
-    # Neither the unused link 0 nor the link to the start state is an arc.
-    arcs = link_end - 2 + int(np.isfinite(finals).sum())
+    arcs = link_end - 1 + int(np.isfinite(finals).sum())  # the first link, to the start state, is no arc
     lattice = Lattice.allocate(token_end, arcs, np.arange(transition_ids, dtype=np.int32))
     links_to_arcs(graph, trellis, last, finals, numbers, lattice)
     return lattice
 
 
 @kernel
-def sort_tokens(trellis: Trellis, last: int, order: Array, numbers: Array) -> bool:
-    """Give the tokens `numbers`, which start as zeros, in topological order. Returns False if there is a cycle."""
-    successors = numbers  # until a token has its number, a count of its epsilon links to tokens that have none
+def sort_tokens(trellis: Trellis, last: int, counts: Array, numbers: Array) -> bool:
+    """Give the tokens `numbers` from 0, in topological order. Returns False for a cycle. Both start as zeros."""
+    depths = numbers  # until a token has its number, the most epsilon links that lead to it in a row
     for frame in range(last + 1):
-        start, end = trellis.frames[frame].first_token, trellis.frames[frame + 1].first_token
-        for index in range(trellis.frames[frame].first_link, trellis.frames[frame + 1].first_link):
-            if trellis.links[index].source >= start:
-                successors[trellis.links[index].source] += 1
-        ready = end
-        for token in range(end - 1, start - 1, -1):
-            if not successors[token]:
-                ready -= 1
-                order[ready] = token
-        for position in range(end - 1, start - 1, -1):
-            if position < ready:
-                return False
-            link = trellis.last_links[order[position]]
-            while link != NO_LINK and trellis.links[link].source >= start:
-                source = trellis.links[link].source
-                successors[source] -= 1
-                if not successors[source]:
-                    ready -= 1
-                    order[ready] = source
-                link = trellis.links[link].previous
-            numbers[order[position]] = position - 1
+        this, following, has_changed = trellis.frames[frame], trellis.frames[frame + 1], True
+        start, end = this.first_token, following.first_token
+        while has_changed:
+            has_changed = False
+            for link in trellis.links[this.first_epsilon : following.first_link]:
+                if depths[link.target] <= depths[link.source]:
+                    depths[link.target], has_changed = depths[link.source] + 1, True
+                    if depths[link.target] >= end - start:
+                        return False
+        for token in range(start, end):
+            counts[start + depths[token]] += 1
+        number = start - 1
+        for place in range(start, end):
+            counts[place], number = number, number + counts[place]
+        for token in range(start, end):
+            place = start + depths[token]
+            numbers[token], counts[place] = counts[place], counts[place] + 1
     return True
 
 
@@ -89,9 +84,8 @@ def sort_tokens(trellis: Trellis, last: int, order: Array, numbers: Array) -> bo
 def links_to_arcs(graph: Graph, trellis: Trellis, last: int, finals: Array, numbers: Array, lattice: Lattice) -> None:
     """Fill `lattice`, by a counting sort of the links on their sources."""
     frames, first_arc, last_state = trellis.frames, lattice.first_arc, len(lattice.first_arc) - 2
-    for index in range(NO_LINK + 1, frames[last + 1].first_link):
-        if trellis.links[index].source != ORIGIN:
-            first_arc[numbers[trellis.links[index].source]] += 1
+    for link in trellis.links[1 : frames[last + 1].first_link]:
+        first_arc[numbers[link.source]] += 1
     for index in range(len(finals)):
         first_arc[numbers[frames[last].first_token + index]] += finals[index] < np.inf
     for state in range(last_state + 1):
@@ -102,15 +96,11 @@ def links_to_arcs(graph: Graph, trellis: Trellis, last: int, finals: Array, numb
             arc.label, arc.next, arc.graph, arc.acoustic = FINAL, last_state, finals[index], 0
             arc.string = arc.length = 0
     for frame in range(last + 1):
-        for token in range(frames[frame].first_token, frames[frame + 1].first_token):
-            index = signed(trellis.last_links[token])
-            while index != NO_LINK and trellis.links[index].source != ORIGIN:
-                link = trellis.links[index]
-                arc, labels = lattice.arcs[_take_last_free(first_arc, numbers[link.source])], graph.labels[link.arc]
-                arc.label, arc.next, arc.graph = labels.word, numbers[token], graph.arcs[link.arc].weight
-                arc.string, arc.length = labels.transition_id, labels.transition_id != 0
-                arc.acoustic = np.float64(link.cost) + frames[frame].offset - arc.graph if arc.length else 0
-                index = signed(link.previous)
+        for link in trellis.links[max(frames[frame].first_link, 1) : frames[frame + 1].first_link]:
+            arc, labels = lattice.arcs[_take_last_free(first_arc, numbers[link.source])], graph.labels[link.arc]
+            arc.label, arc.next, arc.graph = labels.word, numbers[link.target], graph.arcs[link.arc].weight
+            arc.string, arc.length = labels.transition_id, labels.transition_id != 0
+            arc.acoustic = np.float64(link.cost) + frames[frame].offset - arc.graph if arc.length else 0
 
 
 @inline

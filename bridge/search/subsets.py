@@ -124,7 +124,7 @@ def build_subsets(lattice: Lattice, backward: Array, beam: float, delta: float, 
 @inline
 def _bytes_used(counts: Any) -> int:
     """Rough, like Kaldi's count, and lower: the same sizes for arcs and elements, and strings only if they dominate."""
-    return signed(max(32 * counts.arcs + 24 * counts.elements, counts.symbols + counts.output_symbols))
+    return signed(max(32 * counts.arcs + 24 * counts.elements, (counts.symbols + counts.output_symbols) // 2))
 
 
 @inline
