@@ -16,7 +16,7 @@ from bridge.kaldi.programs import use_kaldi
 from bridge.kaldi.text import write_lines
 from bridge.model.device import choose_device, usable_cores
 
-DECODE_SUITES = ("decodes", "search", "memory", "hour", "served")
+DECODE_SUITES = ("decodes", "search", "memory", "served", "hour")
 SUITES = (*DECODE_SUITES, "networks", "serving", "transport", "scaling", "jobs", "accuracy")
 GPU_SUITES = ("served", "jobs", "accuracy")
 

@@ -32,7 +32,10 @@ def cached_model(name: str, build: Callable[[], bytes]) -> bytes:
 
 def cached_graph(name: str, build: Callable[[], memoryview]) -> memoryview:
     """Like `cached_model`, but mapped into memory, so that the jobs on a host share one copy."""
-    return _cached(f"{name} {_code_digest('**/*.py')}", ".graph", build, _map)
+    content = _cached(f"{name} {_code_digest('**/*.py')}", ".graph", build, _map)
+    if isinstance(content.obj, mmap.mmap):
+        content.obj.madvise(mmap.MADV_DONTNEED)  # the checksum has mapped every page, and a job may need few
+    return content
 
 
 def cached_code(name: str, build: Callable[[], bytes]) -> bytes:

@@ -1,1 +1,1 @@
-"""CTC models through Kaldi's decoder: spelling words in tokens, building graphs, and greedy decoding."""
+"""CTC models through a lattice decoder: spelling words in tokens, building graphs, and greedy decoding."""

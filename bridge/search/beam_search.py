@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy import float32
 
+from bridge.allocator import release_free_memory
 from bridge.errors import InputError
 from bridge.kaldi.objects import Array
 from bridge.kaldi.transition_model import TransitionModel
@@ -41,6 +42,10 @@ class BeamSearch:
     The result does not depend on how the scores are cut, nor on earlier utterances, whose memory is reused.
     Any number of searches may share a graph, on any threads.
     """
+
+    _trellis: Trellis
+    _survivors: Survivors
+    _work: Workspace
 
     def __init__(self, transitions: TransitionModel, options: SearchOptions) -> None:
         options.validate()
@@ -121,11 +126,13 @@ class BeamSearch:
         lattice = state_lattice(self._graph, self._trellis, self.frames, finals, len(self._transitions.pdfs))
         if len(self._trellis.links) > _KEPT_LINKS or self.frames > _KEPT_FRAMES:
             self._allocate()
+            release_free_memory()
         return lattice
 
     def _allocate(self) -> None:
         self._room = _LEAST_ROOM
-        self._trellis, self._survivors = Trellis.allocate(_KEPT_LINKS, frames=1024), Survivors.allocate(_KEPT_LINKS)
+        self._trellis = Trellis.allocate(_KEPT_LINKS, frames=1024)
+        self._survivors = Survivors.allocate(_KEPT_LINKS)
         self._work = Workspace.allocate(1024)
 
     def _checked(self, log_likelihoods: Array) -> Scores:

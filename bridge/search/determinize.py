@@ -52,7 +52,7 @@ def _with_phones(lattice: Lattice, transitions: TransitionModel) -> Lattice:
 
 
 def _within_budget(lattice: Lattice, beam: float, options: SearchOptions) -> tuple[Lattice, float]:
-    room = 1 << max(min(len(lattice.arcs), 1 << 20).bit_length(), 8)
+    room = 1 << max(min(len(lattice.arcs) * 2 // 3, 1 << 20).bit_length(), 8)
     while True:
         budget = options.max_mem if options.max_mem > 0 and beam > _NARROWEST_BEAM else sys.maxsize
         tables, backward = Tables.allocate(lattice.state_count, room), backward_costs(lattice)
@@ -60,7 +60,7 @@ def _within_budget(lattice: Lattice, beam: float, options: SearchOptions) -> tup
         if outcome == Outcome.DONE:
             counts, output = tables.counts[0], tables.output
             ends = counts["states"] + 1, counts["arcs"], counts["output_symbols"]
-            return Lattice(*(array[:end].copy() for array, end in zip(output, ends, strict=True))), beam
+            return Lattice(*(array[:end] for array, end in zip(output, ends, strict=True))), beam
         del tables
         if outcome == Outcome.TABLES_FULL and room < _MOST_ROOM:
             room *= 2
