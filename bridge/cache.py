@@ -127,7 +127,9 @@ def _store(entry: Path, content: bytes | memoryview, limit: int) -> bool:
             found = {path: path.lstat() for path in entry.parent.iterdir() if _OURS.fullmatch(path.name)}
             room = limit - len(content)
             for path, status in sorted(found.items(), key=lambda item: -item[1].st_mtime_ns):
-                if status.st_uid == os.getuid() and (path.suffix == ".partial" or (room := room - status.st_size) < 0):
+                if status.st_uid != os.getuid():
+                    continue
+                if path.suffix == ".partial" or (room := room - status.st_size) < 0:
                     path.unlink(missing_ok=True)
             # The folder may be open to others, and an entry holds all that its source does.
             replace_file(entry, content, mode=0o600)

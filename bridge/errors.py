@@ -12,6 +12,10 @@ class InputError(BridgeError):
     """An option, a file or an utterance is not what was expected."""
 
 
+class UnknownOptionError(InputError):
+    """A command with one of Kaldi's names was given an option that it lacks."""
+
+
 class UnsupportedModelError(InputError):
     """A well-formed Kaldi model uses something that has no ONNX translation here."""
 

@@ -1,9 +1,19 @@
-"""The files that kaldi-bridge writes for itself."""
+"""The files and folders that kaldi-bridge writes: whole or not at all, and with nothing left behind."""
 
+import contextlib
+import fcntl
+import io
 import os
+import shutil
+import stat
+import tempfile
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from bridge.errors import naming
+
+_unfinished: set[Path] = set()
 
 
 def cache_folder() -> Path:
@@ -15,13 +25,59 @@ def cache_folder() -> Path:
 
 def replace_file(path: Path, content: bytes | memoryview, mode: int = 0o666) -> None:
     """Readers see the old content or the new, never a part."""
-    partial = path.parent / f".{os.urandom(8).hex()}.partial"
-    with naming(f"cannot write {path}"):
+    with naming(f"cannot write {path}"), _staged(path, f".{os.urandom(8).hex()}.partial", mode) as file:
+        buffered = io.BufferedWriter(file)
+        buffered.write(content)
+        os.fsync(buffered.detach().fileno())
+
+
+@contextlib.contextmanager
+def replacing(name: str) -> Iterator[io.FileIO]:
+    """A file that takes the place, and the permissions, of `name` only if the block ends without an error."""
+    path = Path(name).resolve()
+    mode = stat.S_IMODE(path.stat().st_mode) if path.exists() else 0o666
+    # The name is the same each time, so that what a killed run left is reclaimed.
+    with _staged(path, f".{path.name[:60]}.{zlib.crc32(os.fsencode(path.name)):08x}.partial", mode) as file:
+        yield file
+
+
+def discard_unfinished() -> None:
+    """Remove the files that were to replace others, for a process that is about to exit at once."""
+    for path in list(_unfinished):
+        path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def scratch_folder(parent: str | Path | None = None, prefix: str = "kaldi-bridge-tmp-") -> Iterator[Path]:
+    """A private temporary folder. Those that killed runs left beside it, which nobody holds locked, are removed."""
+    parent = Path(parent or tempfile.gettempdir()).absolute()
+    for old in parent.glob(f"{prefix}{'[a-z0-9_]' * 8}"):
+        with contextlib.suppress(OSError):
+            if old.lstat().st_uid == os.getuid() and not old.is_symlink():
+                with (old / ".lock").open("a") as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(old)
+    # It gets a name that others sweep only once it is locked.
+    unlocked = Path(tempfile.mkdtemp(".new", prefix, parent))
+    with (unlocked / ".lock").open("a") as lock:
+        with contextlib.suppress(OSError):  # some cluster file systems are mounted without locks
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        folder = unlocked.rename(unlocked.with_suffix(""))
         try:
-            with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
+            yield folder
         finally:
-            partial.unlink(missing_ok=True)
+            lock.close()
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _staged(path: Path, name: str, mode: int) -> Iterator[io.FileIO]:
+    _unfinished.add(partial := path.with_name(name))
+    try:
+        partial.unlink(missing_ok=True)
+        with io.FileIO(partial, "x", opener=lambda file, flags: os.open(file, flags, mode)) as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+        _unfinished.discard(partial)

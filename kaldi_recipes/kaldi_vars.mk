@@ -5,9 +5,6 @@ KALDI_PATH ?=
 
 KALDI_RECIPES := $(dir $(lastword $(MAKEFILE_LIST)))
 OWN_KALDI := $(abspath $(KALDI_RECIPES)../.kaldi)
-ifeq ($(value KALDI_PATH),)
-override KALDI_PATH := $(or $(shell sh $(KALDI_RECIPES)find_kaldi.sh),$(OWN_KALDI))
-else
-override KALDI_PATH := $(value KALDI_PATH)
-endif
+TYPED_KALDI := '$(subst ','\'',$(value KALDI_PATH))'
+override KALDI_PATH := $(or $(shell bash $(KALDI_RECIPES)find_kaldi.sh $(TYPED_KALDI)),$(OWN_KALDI))
 export KALDI_PATH

@@ -52,6 +52,13 @@ def demo(tmp_path):
 
 
 @pytest.fixture
+def few(demo):
+    """The demo, cut to six utterances."""
+    for name in ("data/feats.scp", "data/text"):
+        Path(name).write_text("".join(Path(name).read_text().splitlines(keepends=True)[:6]))
+
+
+@pytest.fixture
 def stock_scripts(tmp_path):
     """Kaldi's steps and utils in the current folder, with a path.sh that does not have our line yet."""
     roots = [os.environ.get(name) for name in ("KALDI_SOURCE", "KALDI_PATH", "KALDI_ROOT")]

@@ -175,3 +175,9 @@ def server(*arguments, listen=None, **kwargs):
 
 def shared_memory_of(pid):
     return [path for path in Path(f"/proc/{pid}/fd").iterdir() if "memfd:kaldi-bridge" in os.path.realpath(path)]
+
+
+def processes_in(folder):
+    """Every process whose current folder it is, but this one."""
+    found = shell(f"find /proc/[0-9]*/cwd -maxdepth 0 -lname '{folder}' 2> /dev/null; true", cwd="/").stdout
+    return {int(path.split("/")[2]) for path in found.split()} - {os.getpid()}

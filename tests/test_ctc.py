@@ -149,7 +149,7 @@ def test_tokens_stored_with_the_model_must_be_the_graphs():
     options, _ = lay_out("characters")
     bridge("mkgraph", *options, "graph")
     write_tokens([token.lower() for token in KINDS["characters"][0]])
-    bridge("import", "model.onnx", "model.onnx", "--tokens=tokens.txt")
+    bridge("import", Path("model.onnx").rename("exported.onnx"), "model.onnx", "--tokens=tokens.txt")
     assert "token 3 is 'A'" in refused(*DECODE)
 
 

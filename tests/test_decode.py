@@ -20,13 +20,6 @@ latgen-faster-mapped --max-active=7000 --beam=13 --lattice-beam=8 --acoustic-sca
   exp/final.mdl graph/HCLG.fst ark:- ark:/dev/null ark,t:-"""
 
 
-@pytest.fixture
-def few(demo):
-    """The demo, cut to six utterances."""
-    for name in ("data/feats.scp", "data/text"):
-        Path(name).write_text("".join(Path(name).read_text().splitlines(keepends=True)[:6]))
-
-
 def best_paths(folder):
     return shell(f"gunzip -c {folder}/lat.*.gz | lattice-best-path --acoustic-scale=0.1 ark:- ark,t:- | sort").stdout
 
@@ -137,7 +130,8 @@ def test_every_utterance_is_accounted_for(few):
     write_table("ark:nan.ark", {"k": np.full((9, 13), np.nan, np.float32)})
     shell("echo zz nan.ark:2 >> data/feats.scp; echo zz allison >> data/utt2spk")
     assert "utterance zz: NaN or inf" in refused(*DECODE, "--nj", "2")
-    assert not Path("out/text").exists()
+    assert len(read_map("out/text")) == 6
+    assert "zz" in Path("out/skipped").read_text().split()
 
 
 def test_a_source_tree_is_found_and_a_wrong_path_is_not_passed_over(few, tmp_path):

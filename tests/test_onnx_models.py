@@ -264,8 +264,8 @@ def test_inputs_that_are_too_short_or_too_long_harm_only_themselves():
 )  # fmt: skip
 def test_what_is_ambiguous_names_the_option_that_settles_it(graph, option, value, expected):
     assert f"kaldi-bridge import {option}" in refused("nnet-forward", export(graph), FEATS, "ark:-")
-    bridge("import", "m.onnx", "m.onnx", option, value)
-    assert_same(forward("m.onnx"), expected)
+    bridge("import", "m.onnx", "settled.onnx", option, value)
+    assert_same(forward("settled.onnx"), expected)
 
 
 def test_a_waveform_model_needs_its_rate():

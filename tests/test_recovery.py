@@ -30,6 +30,7 @@ from support import (
     nnet1,
     onnx_model,
     outputs,
+    processes_in,
     random_table,
     read_table,
     refused,
@@ -220,24 +221,22 @@ def test_limits_on_an_utterance():
 
 
 def test_long_utterances_wait_for_memory_and_short_ones_do_not():
-    memory, order = FeatureMemory(3 * FREE_BYTES), []
+    memory, order = FeatureMemory(2 * FREE_BYTES), []
 
     def second():
-        with memory.reserve(2 * FREE_BYTES, lambda: not order.append("waited")):
+        with memory.utterance(lambda: not order.append("waited")) as hold:
+            hold(2 * FREE_BYTES)
             order.append("second")
 
-    with ThreadPoolExecutor() as threads, memory.reserve(3 * FREE_BYTES, bool):
+    with ThreadPoolExecutor() as threads, memory.utterance(bool) as hold:
+        hold(4 * FREE_BYTES)
         threads.submit(second)
         wait_for(lambda: order)
-        with memory.reserve(FREE_BYTES, bool):
+        with memory.utterance(bool) as hold_short:
+            hold_short(FREE_BYTES)
             order.append("short")
+        hold(FREE_BYTES)
     assert [step for step in order if step != "waited"] == ["short", "second"]
-
-
-def processes_in(folder):
-    """Every process whose current folder it is, but this one."""
-    found = shell(f"find /proc/[0-9]*/cwd -maxdepth 0 -lname '{folder}' 2> /dev/null; true", cwd="/").stdout
-    return {int(path.split("/")[2]) for path in found.split()} - {os.getpid()}
 
 
 @pytest.fixture

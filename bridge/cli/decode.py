@@ -3,6 +3,7 @@
 import argparse
 import logging
 import shlex
+import shutil
 from contextlib import ExitStack
 from dataclasses import fields, replace
 from pathlib import Path
@@ -15,13 +16,13 @@ from bridge.cli.resources import add_resource_arguments
 from bridge.decode.assembling import Choices, assemble, chosen_file
 from bridge.decode.checks import check_sizes, check_tokens
 from bridge.decode.data import Data
-from bridge.decode.decoding import decode
+from bridge.decode.decoding import check_folder, decode
 from bridge.decode.system import Search
 from bridge.dropin.decoder import SEARCH_HELP, SEARCHES, choose_search
 from bridge.errors import InputError
 from bridge.kaldi.programs import use_kaldi
 from bridge.model.device import usable_cores
-from bridge.model.experiment import Experiment
+from bridge.model.folder import ModelFolder
 from bridge.model.source import open_source
 from bridge.rpc.address import ENVIRONMENT_VARIABLE
 
@@ -37,11 +38,15 @@ def run(argv: list[str]) -> None:
     args = _parser().parse_args(argv[1:])
     args.decoder = choose_search(args.decoder)
     use_kaldi()
-    experiment = Experiment.find(args.model.absolute())
+    if args.cmd and not shutil.which(args.cmd[0]):
+        raise InputError(f"--cmd {args.cmd[0]}: no such program")
+    experiment = ModelFolder.find(args.model.absolute())
     if args.srcdir:
         if not args.srcdir.is_dir():
             raise InputError(f"{args.srcdir}: no such folder")
         experiment = replace(experiment, folder=args.srcdir.absolute())
+    named = [args.transition_model, args.class_frame_counts, args.feature_transform, args.data / "text"]
+    check_folder(args.out, [*experiment.parts, *map(Path, filter(None, named))])
     with ExitStack() as stack:
         transform = chosen_file(args.feature_transform, experiment.transform)
         source = stack.enter_context(open_source(experiment.network, transform))
@@ -49,11 +54,11 @@ def run(argv: list[str]) -> None:
         waveforms = bool(system.description.sample_rate)
         data = Data.read(args.data, waveforms=waveforms, cmvn=system.cmvn is not None, ivectors=system.ivectors)
         check_sizes(system, data)
-        where, precision = place_model(stack, args, source, system)
+        where, precision, reservation = place_model(stack, args, source, system)
         if not args.trust_tokens:
             check_tokens(system, data, where)
         model_id = f"{source.model_id} {precision}"
-        report = decode(system, model_id, data, args.out.absolute(), args.nj, args.cmd, where)
+        report = decode(system, model_id, data, args.out.absolute(), args.nj, [*args.cmd, *reservation], where)
     log.info("Decoded %d utterances into %s", len(data.keys), args.out)
     if report:
         print(f"{report}\n", end="")

@@ -1,8 +1,12 @@
 """`kaldi-bridge import`."""
 
 import argparse
+import functools
 import logging
+import operator
+import os
 import re
+import stat
 from dataclasses import replace
 from pathlib import Path
 from typing import get_args
@@ -14,13 +18,14 @@ from bridge.decode.verifying import TOLERANCE, largest_difference
 from bridge.errors import BridgeError, InputError
 from bridge.files import replace_file
 from bridge.importer.convert import convert
-from bridge.importer.foreign.declared import LAYOUTS
+from bridge.importer.foreign.declared import LAYOUTS, OUTPUT_LAYOUTS
 from bridge.kaldi.objects import open_object
 from bridge.kaldi.tokens import read_tokens
 from bridge.model.description import LengthsForm, WaveformScale
-from bridge.model.experiment import model_files, usual_subsampling
+from bridge.model.folder import ModelFiles
 from bridge.model.settings import Settings
 from bridge.model.source import open_source
+from bridge.overwrites import Outputs
 
 log = logging.getLogger(__name__)
 
@@ -29,18 +34,26 @@ _VARIANCE_FLOOR = 1e-20
 
 def run(argv: list[str]) -> None:
     args = _parser().parse_args(argv[1:])
-    with open_source(*model_files(args.model, args.feature_transform)) as source:
-        for file in filter(None, [source.network, source.transform]):
-            if file.format != "onnx" and file.path and args.out.exists() and args.out.samefile(file.path):
-                raise InputError(f"{args.out} is the Kaldi file being imported: expected another name")
-        source = replace(source, settings=_settings(args, source.network.format == "nnet3"))
+    files = ModelFiles.find(args.model, args.feature_transform)
+    guard = Outputs(args.out)
+    guard.protect(files.network, files.transform, args.tokens, args.global_cmvn)
+    guard.protect(*files.folder.parts if files.folder else [])
+    is_folder = os.path.isdir(args.model)
+    guard.protect(*(path for path in Path(args.model).rglob("*") if path.suffix != ".onnx") if is_folder else [])
+    with open_source(files.network, files.transform) as source:
+        guard.protect(*source.network.data_files)
+        recorded = files.subsampling if is_folder and source.network.format == "nnet3" else 0
+        source = replace(source, settings=_settings(args, args.frame_subsampling_factor or recorded))
         content = convert(source)
         if args.verify:
             difference = largest_difference(source, content)
             print(f"largest difference from Kaldi: {difference:.3g}")
             if not difference <= TOLERANCE:
                 raise BridgeError(f"{args.out} is not written: expected a difference of at most {TOLERANCE}")
-    replace_file(args.out, content)
+    # It holds all that its sources do, so it is no more readable than they are.
+    sources = [*(file.path for file in (source.network, source.transform) if file), *source.network.data_files]
+    modes = (path.stat().st_mode | stat.S_IWUSR for path in sources if path)
+    replace_file(args.out, content, functools.reduce(operator.and_, modes, 0o666))
     log.info("Imported %s as %s", source.name, args.out)
 
 
@@ -50,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     add("model", metavar="MODEL", help="a Kaldi or ONNX model, or an experiment folder")
     add("out", metavar="OUT.onnx", type=Path)
     add("--output", "--output-node", default="", metavar="NAME", help="the nnet3 or ONNX output to use")
-    add("--tokens", type=Path, metavar="FILE", help="a CTC model's `symbol id` lines")
+    add("--tokens", type=Path, metavar="FILE", help="a CTC model's tokens, as for mkgraph")
     add("--frame-shift", type=positive(float), default=0.0, metavar="S", help="seconds an output frame")
     add = parser.add_argument_group("in front of the network, in this order").add_argument
     add("--feature-transform", metavar="FILE", help="an nnet1 transform")
@@ -62,6 +75,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--looped", action="store_true", help="nnet3: take an i-vector for every frame, for --looped")
     add = parser.add_argument_group("ONNX models, where `info` cannot tell").add_argument
     add("--layout", default="", type=str.upper, choices=("", *LAYOUTS), metavar="|".join(LAYOUTS), help="input axes")
+    add("--output-layout", default="", type=str.upper, choices=("", *OUTPUT_LAYOUTS), metavar="|".join(OUTPUT_LAYOUTS))
     add("--input-dim", type=positive(int), default=0, metavar="D", help="the size of a frame")
     add("--lengths-form", choices=get_args(LengthsForm), help="what the second input holds")
     add("--sample-rate", type=positive(int), default=0, metavar="HZ", help="for a model that takes a waveform")
@@ -75,8 +89,7 @@ def _offsets(text: str) -> tuple[int, ...]:
     return tuple(range(-int(found[1]), int(found[2] or found[1]) + 1))
 
 
-def _settings(args: argparse.Namespace, is_nnet3: bool) -> Settings:
-    factor = args.frame_subsampling_factor or (usual_subsampling(args.model) if is_nnet3 else 0)
+def _settings(args: argparse.Namespace, factor: int) -> Settings:
     shift, scale = _read_cmvn(args.global_cmvn) if args.global_cmvn else ((), ())
     same_name = {name: value for name, value in vars(args).items() if name in Settings.__dataclass_fields__}
     same_name["tokens"] = read_tokens(args.tokens) if args.tokens else ()

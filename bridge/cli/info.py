@@ -3,7 +3,7 @@
 from bridge.cli.arguments import make_parser
 from bridge.importer.prepare import prepare
 from bridge.model.description import Description
-from bridge.model.experiment import model_files, usual_subsampling
+from bridge.model.folder import ModelFiles
 from bridge.model.source import open_source
 
 _LAYOUTS = {"BTD": "batch-major", "TBD": "time-major", "BDT": "feature-major", "DT": "feature-major"}
@@ -21,8 +21,10 @@ def run(argv: list[str]) -> None:
     parser.add_argument("--feature-transform", metavar="FILE", help="an nnet1 transform to put in front")
     args = parser.parse_args(argv[1:])
 
-    with open_source(*model_files(args.model, args.feature_transform)) as source:
-        _, description = prepare(source.for_request(usual_subsampling(args.model)))
+    files = ModelFiles.find(args.model, args.feature_transform)
+    with open_source(files.network, files.transform) as source:
+        _, description = prepare(source.for_request(files.subsampling))
+        description = description.at_subsampling(files.subsampling, source.name)
         lines = {"model": f"{source.name} ({description.origin})", "id": source.model_id}
     for label, text in (lines | findings(description)).items():
         print(f"{label:<13}{text}")
@@ -34,6 +36,8 @@ def findings(d: Description) -> dict[str, str]:
     lines = {"input": f"{_axes(s.input, s.input_layout, d.input_dim)}, {s.dtype}"}
     if d.sample_rate:
         lines["waveform"] = f"{d.sample_rate} Hz, {_SCALES[d.waveform_scale]}"
+    if d.normalization:
+        lines["normalised"] = f"over each utterance, {d.normalization}"
     if s.lengths:
         lines["lengths in"] = f"{s.lengths}, {s.lengths_dtype} {s.lengths_form}"
     if d.ivector_dim:

@@ -6,8 +6,9 @@ from contextlib import ExitStack
 import numpy as np
 
 from bridge.dropin.decoder import DecoderOptions, look_up
+from bridge.dropin.fallback import parse_or_hand_over
+from bridge.dropin.guard import guard_inputs
 from bridge.dropin.searches import open_decoder
-from bridge.kaldi.options import parse_command_line
 from bridge.kaldi.readers import view_matrices
 from bridge.kaldi.streams import reserve_stdout
 from bridge.model.input_file import InputFile
@@ -24,11 +25,12 @@ _BLOCK_VALUES = 1 << 17
 
 def run(argv: list[str]) -> None:
     reserve_stdout()
-    args, (model, graph, rspecifier, *outputs) = parse_command_line(DecoderOptions, USAGE, argv, range(4, 7))
+    args, (model, graph, rspecifier, *outputs) = parse_or_hand_over(DecoderOptions, USAGE, argv, range(4, 7))
+    guard = guard_inputs(outputs, model, rspecifier, args, graph)
     with ExitStack() as stack:
         decoder = stack.enter_context(open_decoder(args, InputFile(model, stack), graph, outputs))
         table = view_matrices(rspecifier) if decoder.keys is None else look_up(decoder.keys, rspecifier, "loglikes")
-        for key, scores in table:
+        for key, scores in guard.protect_source(table):
             if not len(scores):
                 log.warning("Zero-length utterance: %s", key)
                 decoder.skip(key)

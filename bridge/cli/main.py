@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from bridge import __version__
 from bridge.errors import BridgeError
+from bridge.files import discard_unfinished
 from bridge.kaldi.log import log_to_stderr
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,8 @@ COMMANDS = {
     "doctor": ("doctor", "check Kaldi, onnxruntime, the GPU, PATH and the server, with remedies"),
     "install-kaldi": ("install_kaldi", "install conda-forge's build of Kaldi into a folder"),
 }
+_KALDI_NAMES = ("nnet-forward", "nnet3-compute", "nnet3-latgen-faster", "latgen-faster-mapped")
+_UNWIND_SECONDS = 20
 ALIASES = {
     "latgen-faster-mapped-parallel": "latgen-faster-mapped",
     "nnet3-compute-batch": "nnet3-compute",
@@ -65,9 +68,9 @@ def _run(argv: list[str]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="surrogateescape")  # file names may hold any bytes
     log_to_stderr(argv[0])
-    signal.signal(signal.SIGTERM, _terminate)
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
-        signal.signal(signal.SIGHUP, _terminate)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, _exit_at_once if command in _KALDI_NAMES else _unwind)
     try:
         try:
             return int(importlib.import_module(f"bridge.cli.{COMMANDS[command][0]}").run(argv) or 0)
@@ -77,14 +80,21 @@ def _run(argv: list[str]) -> int:
         log.error("%s", error)
     except MemoryError:
         log.error("out of memory")
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
     except SystemExit as error:
         return int(error.code or 0)
     return 1
 
 
-def _terminate(number: int, _: object) -> NoReturn:
+def _exit_at_once(number: int, _: object) -> NoReturn:
+    """An exception raised here could leave one of gRPC's locks held. Pipes' commands end as our ends of them close."""
+    discard_unfinished()
+    os._exit(128 + number)
+
+
+def _unwind(number: int, _: object) -> NoReturn:
+    """End jobs and remove folders on the way out, but do not let that hang."""
+    signal.signal(signal.SIGALRM, lambda *_: _exit_at_once(number, None))
+    signal.alarm(_UNWIND_SECONDS)
     raise SystemExit(128 + number)
 
 

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 
 from bridge.cli.nnet3_shared import Nnet3Options, with_ivectors
 from bridge.cli.standing_in import USE_GPU_HELP, open_forwarder
-from bridge.cli.streaming import check_tables, read_inputs, write_outputs
+from bridge.cli.streaming import read_inputs, write_outputs
+from bridge.dropin.fallback import parse_or_hand_over
+from bridge.dropin.guard import guard_inputs
 from bridge.engine.request import Output
 from bridge.errors import InputError
-from bridge.kaldi.options import option, parse_command_line
+from bridge.kaldi.options import option
 from bridge.kaldi.streams import reserve_stdout
 from bridge.kaldi.writers import open_writer
 from bridge.model.source import open_source
@@ -34,8 +36,8 @@ class Arguments(Nnet3Options):
 def run(argv: list[str]) -> None:
     reserve_stdout()
     start = time.monotonic()
-    args, (model, rspecifier, wspecifier) = parse_command_line(Arguments, USAGE, argv, range(3, 4))
-    check_tables(rspecifier, wspecifier)
+    args, (model, rspecifier, wspecifier) = parse_or_hand_over(Arguments, USAGE, argv, range(3, 4))
+    guard = guard_inputs([wspecifier], model, rspecifier, args)
     options = args.nnet3_request()
     skipped: Counter[bool] = Counter()
     frames = 0
@@ -43,14 +45,14 @@ def run(argv: list[str]) -> None:
         is_imported = source.network.format == "onnx" and source.origin == "nnet3"
         if args.use_priors and not (source.network.has_transition_model or is_imported):
             raise InputError(f"{model}: --use-priors=true needs the priors of an nnet3 .mdl file")
-        with open_forwarder(argv, args, source, options) as forwarder, open_writer(wspecifier) as write:
+        with open_forwarder(argv, args, source, options, guard) as forwarder, open_writer(wspecifier) as write:
 
             def write_one(output: Output) -> None:
                 nonlocal frames
                 write.rows(output.key, output.shape, output.blocks)
                 frames += output.shape[0] * args.frame_subsampling_factor
 
-            inputs = read_inputs(rspecifier, args, forwarder)
+            inputs = read_inputs(rspecifier, args, forwarder, guard)
             utterances = with_ivectors(inputs, args, lambda _, is_skipped: skipped.update([is_skipped]))
             write_outputs(forwarder, utterances, options, args, write_one)
     seconds = time.monotonic() - start

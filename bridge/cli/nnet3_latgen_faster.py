@@ -8,11 +8,13 @@ from bridge.cli.nnet3_shared import Nnet3Options, with_ivectors
 from bridge.cli.standing_in import USE_GPU_HELP, open_forwarder
 from bridge.cli.streaming import read_inputs, write_outputs
 from bridge.dropin.decoder import DecoderOptions, look_up
+from bridge.dropin.fallback import parse_or_hand_over
+from bridge.dropin.guard import guard_inputs
 from bridge.dropin.priors import read_log_priors
 from bridge.dropin.searches import open_decoder
 from bridge.engine.request import Output, Utterance
 from bridge.errors import InputError
-from bridge.kaldi.options import option, parse_command_line
+from bridge.kaldi.options import option
 from bridge.kaldi.streams import reserve_stdout
 from bridge.model.input_file import InputFile
 from bridge.model.source import open_source
@@ -41,7 +43,8 @@ class BatchArguments(Arguments):
 def run(argv: list[str]) -> None:
     reserve_stdout()
     cls = BatchArguments if argv[0].endswith("-batch") else Arguments
-    args, (model, graph, rspecifier, *outputs) = parse_command_line(cls, USAGE, argv, range(4, 7))
+    args, (model, graph, rspecifier, *outputs) = parse_or_hand_over(cls, USAGE, argv, range(4, 7))
+    guard = guard_inputs(outputs, model, rspecifier, args, graph)
     if args.threads == 1:  # the job has been given as many cores as it has decoding threads
         args.threads = max(args.num_threads, 1)
     with ExitStack() as stack:
@@ -55,11 +58,11 @@ def run(argv: list[str]) -> None:
             acoustic_scale=1.0,
             no_softmax=source.origin != "nnet3",
         )
-        forwarder = stack.enter_context(open_forwarder(argv, args, source, options))
+        forwarder = stack.enter_context(open_forwarder(argv, args, source, options, guard))
         transitions = InputFile(args.transition_model, stack) if args.transition_model else source.network
         decoder = stack.enter_context(open_decoder(args, transitions, graph, outputs))
         if decoder.keys is None:
-            inputs = read_inputs(rspecifier, args, forwarder)
+            inputs = read_inputs(rspecifier, args, forwarder, guard)
         elif forwarder.sample_rate:
             raise InputError("a table of graphs needs a model that takes features")
         else:

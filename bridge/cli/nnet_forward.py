@@ -6,12 +6,14 @@ import time
 from dataclasses import dataclass
 
 from bridge.cli.standing_in import BridgeOptions, open_forwarder
-from bridge.cli.streaming import check_tables, read_inputs, write_outputs
+from bridge.cli.streaming import read_inputs, write_outputs
+from bridge.dropin.fallback import parse_or_hand_over
+from bridge.dropin.guard import guard_inputs
 from bridge.dropin.priors import PRIOR_FLOOR, read_log_priors
 from bridge.engine.request import Output
 from bridge.errors import InputError
 from bridge.kaldi.log import verbose_level
-from bridge.kaldi.options import option, parse_command_line
+from bridge.kaldi.options import option
 from bridge.kaldi.streams import reserve_stdout
 from bridge.kaldi.writers import Write, open_writer
 from bridge.model.source import open_source
@@ -36,13 +38,19 @@ class Arguments(BridgeOptions):
 
 def run(argv: list[str]) -> None:
     reserve_stdout()
-    args, (model, rspecifier, wspecifier) = parse_command_line(Arguments, USAGE, argv, range(3, 4))
-    check_tables(rspecifier, wspecifier)
-    options = args.request(log_priors=read_log_priors(args.class_frame_counts, args.prior_scale, args.prior_floor))
-    with open_source(model, args.feature_transform) as source, open_forwarder(argv, args, source, options) as forwarder:
+    args, (model, rspecifier, wspecifier) = parse_or_hand_over(Arguments, USAGE, argv, range(3, 4))
+    guard = guard_inputs([wspecifier], model, rspecifier, args)
+    options = args.request(
+        frame_subsampling_factor=1,
+        log_priors=read_log_priors(args.class_frame_counts, args.prior_scale, args.prior_floor),
+    )
+    with (
+        open_source(model, args.feature_transform) as source,
+        open_forwarder(argv, args, source, options, guard) as forwarder,
+    ):
         progress = _Progress()
         with open_writer(wspecifier) as write:
-            utterances = read_inputs(rspecifier, args, forwarder)
+            utterances = read_inputs(rspecifier, args, forwarder, guard)
             write_outputs(forwarder, utterances, options, args, functools.partial(progress.write, write))
     seconds = time.monotonic() - progress.start
     log.info("Done %d files in %gmin, (fps %g)", progress.done, seconds / 60, progress.frames / seconds)

@@ -1,9 +1,10 @@
 """Where `decode` has its model run: on named servers, on a private one, or in each job."""
 
 import argparse
+import itertools
 import logging
 import os
-import tempfile
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from bridge.decode.system import System
 from bridge.engine.engine import Engine
 from bridge.engine.request import Options
 from bridge.errors import InputError, UnknownModelError
+from bridge.files import scratch_folder
 from bridge.model.source import ModelSource
 from bridge.rpc.address import ENVIRONMENT_VARIABLE, UnixAddress
 from bridge.rpc.security import TOKEN_FILE_VARIABLE, TOKEN_VARIABLE
@@ -27,6 +29,8 @@ class Place(NamedTuple):
 
     options: list[str]
     precision: str
+    reservation: Sequence[str] = ()
+    """The launcher's options for what each job will use."""
 
 
 def place_model(stack: ExitStack, args: argparse.Namespace, source: ModelSource, system: System) -> Place:
@@ -54,19 +58,23 @@ def _on_servers(address: str, args: argparse.Namespace, source: ModelSource, lea
 
 def _in_jobs(args: argparse.Namespace) -> Place:
     log.info("Jobs on other hosts cannot reach a private server, so each runs the model itself; see --server")
-    if not (use_gpu := {"auto": "optional", "cpu": "no", "cuda": "yes"}.get(args.device)):
+    # A job takes a GPU only if one is reserved for it.
+    has_gpu = any(flag == "--gpu" and count != "0" for flag, count in itertools.pairwise(args.cmd))
+    if not (use_gpu := {"auto": "optional" if has_gpu else "no", "cpu": "no", "cuda": "yes"}.get(args.device)):
         raise InputError(f"--device {args.device}: expected auto, cpu or cuda, since the launcher picks each job's GPU")
-    precision = args.precision or "float32"
-    resources = [f"--use-gpu={use_gpu}", f"--threads={args.threads or 1}", f"--batch-frames={args.batch_frames}"]
-    return Place(["--server=", *resources, f"--precision={precision}"], precision)
+    precision, threads = args.precision or "float32", args.threads or 1
+    reservation = ["--num-threads", str(threads)] if threads > 1 else []
+    if use_gpu == "yes" and not has_gpu:
+        reservation += ["--gpu", "1"]
+    resources = [f"--use-gpu={use_gpu}", f"--threads={threads}", f"--batch-frames={args.batch_frames}"]
+    return Place(["--server=", *resources, f"--precision={precision}"], precision, reservation)
 
 
 def _on_private_server(stack: ExitStack, args: argparse.Namespace, source: ModelSource, system: System) -> Place:
     """It is inside this process, so it cannot outlive it; and it never comes back, so jobs do not wait for it."""
     # $TMPDIR may be too long for a socket.
-    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="kaldi-bridge-", dir="/tmp"))
+    folder = stack.enter_context(scratch_folder("/tmp"))
     engine = stack.enter_context(Engine(resources_from(args)))
-    factor = system.description.subsampling if system.description.origin == "nnet3" else 0
-    usual = Options(frame_subsampling_factor=factor, looped=bool(args.looped))
+    usual = Options(frame_subsampling_factor=system.subsampling, looped=bool(args.looped))
     server = stack.enter_context(serving(engine, {source: usual}, UnixAddress(Path(folder, "server.sock"))))
     return Place([f"--server={server.address}", "--server-wait=0"], engine.precision)

@@ -17,7 +17,7 @@ from bridge.engine.engine import Engine
 from bridge.engine.request import Options
 from bridge.errors import InputError
 from bridge.kaldi.streams import real_stdout, reserve_stdout
-from bridge.model.experiment import model_files, usual_subsampling
+from bridge.model.folder import ModelFiles
 from bridge.model.source import open_source
 from bridge.rpc.address import ENVIRONMENT_VARIABLE, Address, TcpAddress, default_address, parse_address
 from bridge.rpc.metrics import exporting
@@ -36,8 +36,11 @@ def run(argv: list[str]) -> None:
     with ExitStack() as stack:
         sources = {}
         for model in args.models:
-            source = stack.enter_context(open_source(*model_files(model, args.feature_transform)))
-            sources[source] = Options(frame_subsampling_factor=usual_subsampling(model))
+            files = ModelFiles.find(model, args.feature_transform)
+            source = stack.enter_context(open_source(files.network, files.transform))
+            if source.network.format == "nnet3":  # a request for another subsampling has it read again
+                source.network.keep_copy(stack)
+            sources[source] = Options(frame_subsampling_factor=files.subsampling)
         engine = stack.enter_context(Engine(resources_from(args)))
         server = stack.enter_context(serving(engine, sources, address, access, logging.INFO))
         reuse_message_memory()
@@ -59,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--tls-cert", type=Path, metavar="FILE", help="the server's certificate chain, PEM")
     add("--tls-key", type=Path, metavar="FILE", help="its private key, PEM")
     add("--token-file", type=Path, metavar="FILE", help=f"the clients' shared secret (or ${TOKEN_VARIABLE})")
-    add("--insecure", action="store_true", help="let other hosts in without TLS or a token")
+    add("--insecure", action="store_true", help="let other users and hosts in without TLS or a token")
     return parser
 
 

@@ -2,21 +2,20 @@
 
 import logging
 import os
-import signal
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, NoReturn, cast, get_args
+from typing import Any, cast, get_args
 
 from bridge.allocator import reuse_message_memory
 from bridge.cli.arguments import BATCH_FRAMES_HELP
+from bridge.dropin.fallback import IS_STANDING_IN, hand_over
 from bridge.engine.request import Forwarder, Options
 from bridge.errors import InputError, UnknownModelError, UnsupportedModelError
-from bridge.kaldi.options import StandardOptions, kaldis_own, option
-from bridge.kaldi.programs import find_program
-from bridge.kaldi.streams import real_stdout
-from bridge.model.device import Precision, choose_device
+from bridge.kaldi.options import StandardOptions, option
+from bridge.model.device import NoGpuError, Precision, choose_device
 from bridge.model.source import ModelSource
+from bridge.overwrites import Outputs
 from bridge.rpc.address import ENVIRONMENT_VARIABLE
 
 log = logging.getLogger(__name__)
@@ -56,18 +55,22 @@ class BridgeOptions(StandardOptions):
 
 @contextmanager
 def open_forwarder(
-    argv: Sequence[str], args: BridgeOptions, source: ModelSource, usual: Options
+    argv: Sequence[str], args: BridgeOptions, source: ModelSource, usual: Options, guard: Outputs
 ) -> Iterator[Forwarder]:
     """The model on the named server, else in this process. Each path imports only what it needs."""
     if args.use_gpu not in _DEVICES:
         raise InputError(f"Invalid option --use-gpu={args.use_gpu}: expected yes, no, optional or wait")
     if args.precision not in ("", *get_args(Precision)):
         raise InputError(f"Invalid option --precision={args.precision}: expected {', '.join(get_args(Precision))}")
+    guard.protect(*source.network.data_files)
     with ExitStack() as stack:
         try:
             forwarder = _on_server(stack, args, source) or _in_process(stack, args, source, usual)
-        except UnsupportedModelError as error:
-            _hand_over(argv, args, source, error)
+        except (UnsupportedModelError, NoGpuError) as error:
+            # Recipes say --use-gpu=yes wherever they run, and a Kaldi built without CUDA ignores it.
+            if isinstance(error, NoGpuError) and (not IS_STANDING_IN or source.network.format == "onnx"):
+                raise
+            hand_over(argv, args, filter(None, [source.network, source.transform]), error)
         yield forwarder
 
 
@@ -108,23 +111,3 @@ def _in_process(stack: ExitStack, args: BridgeOptions, source: ModelSource, usua
     model = LocalModel(engine, source, usual)
     log.info("Running %s in this process, on %s", source.name, engine.device)
     return model
-
-
-def _hand_over(argv: Sequence[str], args: BridgeOptions, source: ModelSource, reason: Exception) -> NoReturn:
-    """Become Kaldi's own program of the same name, so that the `env` line breaks no recipe."""
-    if not (program := find_program(argv[0])) or args.pool or args.greedy_path or args.precision not in ("", "float32"):
-        raise reason
-    log.warning("Handing over to %s, because of %s", program, reason)
-    arguments = kaldis_own(type(args), argv[1:])
-    for file in filter(None, [source.network, source.transform]):
-        arguments = [_replaced(word, file.name, file.share()) for word in arguments]
-    os.dup2(real_stdout(), 1)
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    os.execv(program, [argv[0], *arguments])
-
-
-def _replaced(word: str, old: str, new: str) -> str:
-    name, equals, value = word.partition("=")
-    if word.startswith("--") and value.strip() == old:
-        return name + equals + new
-    return new if word == old else word

@@ -1,5 +1,6 @@
 """What a CTC model's tokens mean."""
 
+import unicodedata
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -8,12 +9,23 @@ from bridge.errors import InputError
 
 # In order of preference: a model that has both <blank> and <pad> uses the first.
 _BLANKS = ("<blk>", "<blank>", "<pad>", "[pad]")
-_WORD_MARKS = ("▁", "|", "<space>", " ")
+_SEPARATORS = ("|", "<space>", " ")
+_WORD_STARTS = ("▁", "Ġ")
+# A piece that goes on from the one before, one that the next goes on from, and one that ends a word.
+_CONTINUES, _IS_CONTINUED, _ENDS = "##", "@@", "</w>"
+_AFFIXES = (_CONTINUES, _IS_CONTINUED, _ENDS)
+# Scripts that are written without spaces. Models mark their words seldom or never.
+_UNSPACED = ("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "BOPOMOFO", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
+
+
+def is_unspaced(character: str) -> bool:
+    """Whether a word may begin or end at this character with no mark."""
+    return len(character) == 1 and unicodedata.name(character, "").startswith(_UNSPACED)
 
 
 @dataclass(frozen=True)
 class Alphabet:
-    """`word_mark` is a token between words, or the start of each word's first piece, or empty."""
+    """`word_mark` is a token between words, the start of each word's first piece, one of _AFFIXES, or empty."""
 
     tokens: tuple[str, ...]
     blank: int
@@ -28,10 +40,10 @@ class Alphabet:
             wanted = repr(blank) if blank else f"any of {', '.join(_BLANKS)}"
             raise InputError(f"it does not list {wanted}: list the blank too, and name it with --blank")
         if word_mark is None:
-            is_pieces = any(token.startswith("▁") for token in tokens)
-            word_mark = "▁" if is_pieces else next((mark for mark in _WORD_MARKS if mark in tokens), "")
-        elif not any(token.startswith(word_mark) for token in tokens):
-            raise InputError(f"no token is or starts with the word mark {word_mark!r}")
+            marks = [mark for mark in (*_WORD_STARTS, *_AFFIXES) if any(_bears(token, mark) for token in tokens)]
+            word_mark = next(iter(marks + [mark for mark in (*_WORD_STARTS[:1], *_SEPARATORS) if mark in tokens]), "")
+        elif word_mark and word_mark not in tokens and not any(_bears(token, word_mark) for token in tokens):
+            raise InputError(f"no token is or bears the word mark {word_mark!r}")
         return cls(tokens, tokens.index(blank), word_mark)
 
     @cached_property
@@ -43,9 +55,41 @@ class Alphabet:
     def has_pieces(self) -> bool:
         """Whether the word mark begins tokens, instead of standing between words."""
         mark = self.word_mark
-        return bool(mark) and any(token.startswith(mark) and token != mark for token in self.index)
+        return mark not in ("", *_AFFIXES) and any(token.startswith(mark) and token != mark for token in self.index)
 
     @property
     def separator(self) -> int | None:
         """The column of the token between words, if there is one."""
-        return None if self.has_pieces else self.index.get(self.word_mark)
+        return None if self.has_pieces or self.word_mark in _AFFIXES else self.index.get(self.word_mark)
+
+    def columns(self, piece: str, *, is_first: bool, is_last: bool) -> list[int]:
+        """The tokens that can stand for some letters of a word."""
+        mark = self.word_mark
+        token = {
+            _CONTINUES: piece if is_first else mark + piece,
+            _IS_CONTINUED: piece if is_last else piece + mark,
+            _ENDS: piece + mark if is_last else piece,
+        }.get(mark, piece)
+        forms = dict.fromkeys([token, piece] if is_unspaced(piece[0]) else [token])
+        return [self.index[form] for form in forms if form in self.index and self.index[form] != self.separator]
+
+    def letters(self, token: str) -> str:
+        """A token without its affix."""
+        if self.word_mark not in _AFFIXES or not _bears(token, self.word_mark):
+            return token
+        return token.removeprefix(_CONTINUES) if self.word_mark == _CONTINUES else token.removesuffix(self.word_mark)
+
+    def parts_words(self, before: str, after: str) -> bool:
+        """Whether these two tokens, one after the other, must be in different words."""
+        if self.word_mark in (_CONTINUES, _IS_CONTINUED):
+            is_joined = _bears(after if self.word_mark == _CONTINUES else before, self.word_mark)
+            return not is_joined and not (is_unspaced(before[-1]) and is_unspaced(after[0]))
+        if self.word_mark == _ENDS:
+            return before.endswith(_ENDS)
+        return bool(self.word_mark) and after.startswith(self.word_mark)
+
+
+def _bears(token: str, mark: str) -> bool:
+    """Whether `token` is some letters with `mark` where that belongs."""
+    is_marked = token.endswith(mark) if mark in (_IS_CONTINUED, _ENDS) else token.startswith(mark)
+    return is_marked and bool(token.strip(mark[0]) if mark != _ENDS else token != mark)

@@ -27,6 +27,8 @@ def copy_arpa(source: Path, target: Path) -> list[str]:
             raise InputError(f"the data is damaged or cut short: {error}") from None
         if not scores or section != "\\end\\":
             raise InputError("expected an ARPA model, with \\1-grams: and a closing \\end\\")
+        if missing := [mark for mark in ("<s>", "</s>") if mark not in scores]:
+            raise InputError(f"expected a unigram for {' and '.join(missing)}, where sentences begin and end")
     return sorted((word for word in scores if word.lower() not in _NOT_WORDS), key=lambda word: -scores[word])
 
 

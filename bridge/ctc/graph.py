@@ -2,7 +2,6 @@
 
 import json
 import logging
-import tempfile
 from collections import Counter
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from bridge.ctc.arpa import copy_arpa
 from bridge.ctc.spelling import Spelling, read_lexicon, spell
 from bridge.ctc.transducers import Phones, lexicon
 from bridge.errors import InputError, naming
+from bridge.files import scratch_folder
 from bridge.kaldi import programs
 from bridge.kaldi.text import read_lines, split_key, to_bytes, write_lines
 
@@ -51,13 +51,17 @@ class CtcGraph:
         return cls(alphabet, has_lexicon, {text: word for word, text in entries})
 
 
+def graph_files(folder: Path) -> list[Path]:
+    """What `make_graph` writes."""
+    return [folder / name for name in _FILES]
+
+
 def make_graph(alphabet: Alphabet, arpa: Path, lexicon_file: Path | None, folder: Path) -> None:
     """Build a graph in `folder`. One that is already there stays until the new one is complete."""
     if not (folder / MANIFEST).exists() and (taken := [name for name in _FILES if (folder / name).exists()]):
         raise InputError(f"{folder} has a {taken[0]} that mkgraph did not make: expected another folder")
     (folder / "phones").mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.absolute(), prefix=".building-") as scratch:
-        work = Path(scratch)
+    with scratch_folder(folder, ".building-") as work:
         (work / "phones").mkdir()
         spellings = _spellings(copy_arpa(arpa, work / "lm.arpa"), alphabet, arpa, lexicon_file)
         manifest = {"format_version": FORMAT_VERSION, **asdict(alphabet), "has_lexicon": bool(lexicon_file)}

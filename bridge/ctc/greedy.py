@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from bridge.ctc.alphabet import is_unspaced
 from bridge.ctc.graph import CtcGraph
 from bridge.errors import InputError
 
@@ -19,7 +20,7 @@ class Greedy:
 
     def __init__(self, graph: CtcGraph) -> None:
         self._alphabet, self._words = graph.alphabet, graph.words
-        self._joint = " " if graph.has_lexicon else ""
+        self._has_lexicon = graph.has_lexicon
         # Unknown words are given the case of the known ones, as `mkgraph` does the other way round.
         vocabulary = "".join(graph.words.values())
         self._recase = str.lower if vocabulary.islower() else str.upper if vocabulary.isupper() else str
@@ -27,7 +28,7 @@ class Greedy:
     def transcript(self, path: Sequence[int]) -> str:
         """The words of `path`."""
         mark = self._alphabet.word_mark
-        words = (self._word(g) or self._recase("".join(g).removeprefix(mark)) for g in self._groups(path))
+        words = (self._word(g) or self._recase(self._letters(g).removeprefix(mark)) for g in self._groups(path))
         return " ".join(filter(None, words))
 
     def check(self, paths: Iterable[Sequence[int]]) -> None:
@@ -49,25 +50,31 @@ class Greedy:
                 f"they read {self.transcript(max(paths, key=len))[:80]!r}"
             )
 
+    def _letters(self, group: Sequence[str]) -> str:
+        return "".join(map(self._alphabet.letters, group))
+
     def _word(self, group: Sequence[str]) -> str | None:
-        return self._words.get(self._joint.join(group))
+        text = " ".join(group) if self._has_lexicon else self._letters(group)
+        return self._words.get(text) or (
+            self._words.get(self._alphabet.word_mark + text) if is_unspaced(text[0]) else None
+        )
 
     def _groups(self, path: Sequence[int]) -> list[list[str]]:
         """The tokens of each word."""
         alphabet = self._alphabet
         tokens = [alphabet.tokens[column] for column, _ in itertools.groupby(path) if column != alphabet.blank]
-        if not alphabet.word_mark:
-            return self._segment(tokens)
-        groups: list[list[str]] = [[]]
-        for token in tokens:
-            if token.startswith(alphabet.word_mark):
-                groups.append([])
-            if alphabet.has_pieces or token != alphabet.word_mark:
-                groups[-1].append(token)
-        return [group for group in groups if group]
+        runs: list[list[str]] = [[]]
+        for before, token in itertools.pairwise([" ", *tokens]):
+            if alphabet.parts_words(before, token):
+                runs.append([])
+            if alphabet.index[token] != alphabet.separator:
+                runs[-1].append(token)
+        has_no_marks = [not alphabet.word_mark or any(map(is_unspaced, "".join(run))) for run in runs]
+        groups = (self._segment(run) if is_open else [run] for run, is_open in zip(runs, has_no_marks, strict=True))
+        return [group for each in groups for group in each if group]
 
     def _segment(self, tokens: list[str]) -> list[list[str]]:
-        """With no word mark: the cut that leaves the fewest tokens outside words, then has the fewest words."""
+        """Where no mark parts the words: the cut that leaves the fewest tokens outside words, then has the fewest words."""
         best = [(0, 0, 0)]  # for each prefix: tokens left over, words, and where its last group starts
         for end in range(1, len(tokens) + 1):
             starts = [s for s in range(max(end - _LONGEST_WORD, 0), end) if self._word(tokens[s:end])]

@@ -1,10 +1,11 @@
 """The ways to spell each word in tokens."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from bridge.ctc.alphabet import Alphabet
+from bridge.ctc.alphabet import Alphabet, is_unspaced
 from bridge.errors import InputError
 from bridge.kaldi.text import read_lines, split_words
 
@@ -40,12 +41,15 @@ def _cuts(text: str, alphabet: Alphabet, longest: int) -> list[tuple[int, int, i
     """The arcs from which the end can be reached; none if it cannot be from the start."""
     arcs, leads_on = [], {len(text)}
     for start in reversed(range(len(text))):
-        for end in range(start + 1, min(start + longest, len(text)) + 1):
-            column = alphabet.index.get(text[start:end])
-            if end in leads_on and column is not None and column != alphabet.separator:
+        for end in sorted(leads_on.intersection(range(start + 1, start + longest + 1))):
+            for column in alphabet.columns(text[start:end], is_first=start == 0, is_last=end == len(text)):
                 arcs.append((start, end, column))
                 leads_on.add(start)
-    return arcs[::-1] if 0 in leads_on else []
+    # A word in a script without spaces may go without its mark.
+    first_letter = len(alphabet.word_mark)
+    if alphabet.has_pieces and is_unspaced(text[first_letter]):
+        arcs += [(0, end, column) for start, end, column in arcs if start == first_letter]
+    return arcs[::-1] if any(start == 0 for start, _, _ in arcs) else []
 
 
 def read_lexicon(path: Path, words: Iterable[str], alphabet: Alphabet) -> list[Spelling]:
@@ -53,7 +57,8 @@ def read_lexicon(path: Path, words: Iterable[str], alphabet: Alphabet) -> list[S
     wanted, spellings = set(words), {}
     for number, line in read_lines(path):
         word, *tokens = split_words(line)
-        if word not in wanted:
+        # CMUdict numbers a word's further pronunciations, as in READ(2).
+        if word not in wanted and (word := re.sub(r"(?<=.)\([0-9]+\)$", "", word)) not in wanted:
             continue
         if unknown := [token for token in tokens if token not in alphabet.index]:
             raise InputError(f"{path}: line {number}: {word} uses {unknown[0]!r}: expected tokens, and no blank")

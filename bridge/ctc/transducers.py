@@ -9,7 +9,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from bridge.ctc.alphabet import Alphabet
+from bridge.ctc.alphabet import Alphabet, is_unspaced
 from bridge.ctc.spelling import Spelling
 
 _POSITIONS = ("begin", "internal", "end", "singleton")
@@ -66,7 +66,9 @@ class Phones:
 
 
 def lexicon(spellings: Sequence[Spelling], phones: Phones, words: dict[str, int]) -> Iterator[str]:
-    """L: phones to words. A separator, if the model has one, is needed between words and allowed at the ends."""
+    """L: phones to words. A separator, if the model has one, is allowed at the ends, and needed between words
+    unless one of them is in a script without spaces.
+    """
     start, after_word, after_separator = 0, 1, 2
     backoff = f"{phones.disambiguation(0)} {words['#0']}"
     yield from (f"{start} {start} {backoff}", f"{start}")
@@ -80,13 +82,15 @@ def lexicon(spellings: Sequence[Spelling], phones: Phones, words: dict[str, int]
     new_states = itertools.count(3)
     for spelling in spellings:
         states = {position: next(new_states) for position in sorted({a for arc in spelling.arcs for a in arc[:2]})}
+        sources = {*entries, after_word} if is_unspaced(spelling.text[0]) else entries
+        target = start if is_unspaced(spelling.text[-1]) else after_word
         if sharing[spelling.text] > 1:
             numbered[spelling.text] += 1
-            yield f"{states[spelling.length]} {after_word} {phones.disambiguation(numbered[spelling.text])} 0"
+            yield f"{states[spelling.length]} {target} {phones.disambiguation(numbered[spelling.text])} 0"
         else:
-            states[spelling.length] = after_word
+            states[spelling.length] = target
         for first, last, column in spelling.arcs:
             begins, ends = first == 0, last == spelling.length
             where = ("singleton" if begins else "end") if ends else ("begin" if begins else "internal")
-            for source in entries if begins else [states[first]]:
+            for source in sorted(sources) if begins else [states[first]]:
                 yield f"{source} {states[last]} {phones.ids[column, where]} {words[spelling.word] * begins}"

@@ -1,7 +1,6 @@
 """Checks before any job starts."""
 
 import re
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,11 +10,11 @@ from bridge.decode.data import Data
 from bridge.decode.scoring import read_paths
 from bridge.decode.system import System
 from bridge.errors import InputError, naming
+from bridge.files import scratch_folder
 from bridge.kaldi import programs
 from bridge.kaldi.objects import open_object
 from bridge.kaldi.records import Fetcher
-from bridge.kaldi.text import read_lines, write_map
-from bridge.kaldi.transition_model import TransitionModel
+from bridge.kaldi.text import read_lines, split_words, write_map
 
 _SAMPLE = 8
 
@@ -31,6 +30,7 @@ def check_sizes(system: System, data: Data) -> None:
             f"but {model}{f' with {system.transform}' if system.transform else ''} takes {description.input_dim}"
         )
     _check_ivectors(system, data)
+    _check_phones(system)
     if not (outputs := description.output_dim):
         return
     if system.ctc:
@@ -40,9 +40,7 @@ def check_sizes(system: System, data: Data) -> None:
         for column, (ours, theirs) in enumerate(zip(tokens, description.tokens, strict=False)):
             if ours != theirs:
                 raise InputError(f"token {column} is {ours!r} in {system.graph}, but {theirs!r} in {model}")
-    with open_object(system.transition_model) as reader:
-        pdfs = TransitionModel.read(reader).pdf_count
-    if pdfs != outputs:
+    if (pdfs := system.pdf_count) != outputs:
         raise InputError(f"{system.transition_model} has {pdfs} pdfs, but {model} has {outputs} outputs")
     if system.counts:
         with open_object(system.counts) as reader:
@@ -61,6 +59,19 @@ def check_tokens(system: System, data: Data, forward_options: Sequence[str]) -> 
         paths = read_paths(folder / "greedy.int")
     with naming(f"the tokens of {system.graph} do not fit {system.experiment.network} (or say --trust-tokens)"):
         Greedy(system.ctc).check(paths.values())
+
+
+def _check_phones(system: System) -> None:
+    """As in Kaldi's scripts: a list may be missing, and disambiguation symbols may differ."""
+
+    def phones(path: Path) -> set[tuple[str, ...]]:
+        return {tuple(split_words(line)) for _, line in read_lines(path) if not line.startswith("#")}
+
+    if system.ctc or not (theirs := system.graph / "phones.txt").exists():
+        return
+    for ours in (folder / "phones.txt" for folder in (system.experiment.folder, system.transition_model.parent)):
+        if ours.exists() and phones(ours) != phones(theirs):
+            raise InputError(f"{ours} and {theirs} differ: the graph was made for another model")
 
 
 def _check_ivectors(system: System, data: Data) -> None:
@@ -87,10 +98,10 @@ def _sample(data: Data) -> Iterator[Path]:
     """The tables of a few utterances from all over the data, which have CMVN statistics if any do."""
     cmvn, speakers = data.tables.get("cmvn.scp", {}), data.tables["utt2spk"]
     keys = [key for key in data.keys if speakers[key] in cmvn] or data.keys
-    with tempfile.TemporaryDirectory() as scratch:
+    with scratch_folder() as scratch:
         for name, table in data.subset(keys[:: -(-len(keys) // _SAMPLE)]).items():
-            write_map(Path(scratch, name), table.items())
-        yield Path(scratch)
+            write_map(scratch / name, table.items())
+        yield scratch
 
 
 def _feature_dim(system: System, data: Data) -> int:

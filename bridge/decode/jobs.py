@@ -41,6 +41,8 @@ class Job:
     keys: Sequence[str]
     fingerprint: str
     run: str
+    may_publish: bool
+    """False while the decode folder holds a finished decode, whose lattices must stay until all of these are made."""
 
     @property
     def working(self) -> Path:
@@ -57,25 +59,40 @@ class Job:
         """Where its lattices end up."""
         return self.out / f"lat.{self.number}.gz"
 
+    @property
+    def result(self) -> Path:
+        """Where its lattices are now, once it has finished."""
+        return unpublished if (unpublished := self.done / "lat.gz").exists() else self.lattices
+
     def collect(self) -> bool:
-        """Whether it has finished and its lattices are intact. If they are not in place yet, they are moved."""
+        """Whether it has finished and its lattices are intact. If they may be, they are moved into place."""
         # Listing makes NFS look again; it may remember for a minute that a name was not there.
         if self.done not in self.done.parent.glob("done-*"):
             return False
-        fresh, stamp = self.done / "lat.gz", self.done / "lat.stamp"
-        if fresh.exists():
-            write_lines(stamp, [_size_and_time(fresh)])
-            fresh.replace(self.lattices)
-        is_there = stamp.exists() and self.lattices.exists()
-        return is_there and stamp.read_text().strip() == _size_and_time(self.lattices)
+        stamp = self.done / "lat.stamp"
+        if self.result != self.lattices and not stamp.exists():
+            write_lines(stamp, [_size_and_time(self.result)])
+        if not (stamp.exists() and self.result.exists() and stamp.read_text().strip() == _size_and_time(self.result)):
+            return False
+        if self.may_publish:
+            self.publish()
+        return True
+
+    def publish(self) -> None:
+        """Move a finished job's lattices into place, and drop what it made with other settings."""
+        self.result.replace(self.lattices)
+        for other in set(self.done.parent.glob("done-*")) - {self.done}:
+            shutil.rmtree(other, ignore_errors=True)
 
     def prepare(
         self, system: System, tables: dict[str, Table], forward_options: Sequence[str], *, is_launched: bool
     ) -> None:
         """Clear what an earlier run left of this job, and write its tables and script."""
-        self.lattices.unlink(missing_ok=True)
+        if self.may_publish:
+            self.lattices.unlink(missing_ok=True)
         log_path(self.out, self.number).unlink(missing_ok=True)
-        shutil.rmtree(self.working.parent, ignore_errors=True)
+        for folder in (*self.working.parent.glob("run-*"), self.done):
+            shutil.rmtree(folder, ignore_errors=True)
         self.working.mkdir(parents=True)
         for name, table in tables.items():
             write_map(self.working / name, table.items())

@@ -2,22 +2,19 @@
 
 import contextlib
 import itertools
-import os
 import shutil
-import signal
-import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tqdm import tqdm
 
 from bridge.decode.jobs import Job, log_path, script_path
+from bridge.kaldi import programs
 
 _POLL_SECONDS = 0.05
-_GRACE_SECONDS = 5
 
 
 def run_jobs(jobs: Sequence[Job], launcher: Sequence[str]) -> None:
@@ -26,8 +23,7 @@ def run_jobs(jobs: Sequence[Job], launcher: Sequence[str]) -> None:
     with contextlib.ExitStack() as stack:
         stack.push(lambda failure, *_: _withdraw(jobs) if failure else None)
         if launcher:
-            every = [str(log_path(out, "JOB")), "bash", str(script_path(out, "JOB"))]
-            processes = [_start(stack, [*launcher, f"JOB={a}:{b}", *every], None) for a, b in _ranges(jobs)]
+            processes = [_start(stack, command, None) for command in _launches(jobs, launcher)]
         else:
             processes = [
                 _start(stack, ["bash", str(script_path(out, j.number))], log_path(out, j.number)) for j in jobs
@@ -72,20 +68,23 @@ def _read_from(path: Path, offset: int) -> bytes:
     return b""
 
 
-def _start(stack: contextlib.ExitStack, command: list[str], log: Path | None) -> subprocess.Popen[bytes]:
+def _start(stack: contextlib.ExitStack, command: list[str], log: Path | None) -> programs.Process:
     with log.open("wb") if log else contextlib.nullcontext() as file:
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, process_group=0)
-    stack.callback(_end, process)
-    return process
+        return stack.enter_context(programs.tethered(command, file, file))
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
-    """End a job's whole pipeline."""
-    if process.poll() is not None:
-        return
-    os.killpg(process.pid, signal.SIGTERM)
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(_GRACE_SECONDS)
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
+def _launches(jobs: Sequence[Job], launcher: Sequence[str]) -> Iterator[list[str]]:
+    """A command for each run of consecutive jobs.
+
+    Kaldi's launchers keep their script in a folder beside the log, so each but the first logs to a folder of its own.
+    """
+    out = jobs[0].out
+    for index, (first, last) in enumerate(_ranges(jobs)):
+        log = log_path(out, "JOB")
+        if index:
+            log = log.parent / f"from-{first}" / log.name
+            shutil.rmtree(log.parent, ignore_errors=True)
+            log.parent.mkdir()
+            for usual in (log_path(out, number) for number in range(first, last + 1)):
+                usual.symlink_to(Path(log.parent.name, usual.name))
+        yield [*launcher, f"JOB={first}:{last}", str(log), "bash", str(script_path(out, "JOB"))]

@@ -1,7 +1,6 @@
 """From lattices and best paths to text, CTM and WER."""
 
 import logging
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from bridge.ctc.greedy import Greedy
 from bridge.decode.data import Data
 from bridge.decode.jobs import Job
 from bridge.decode.system import System
+from bridge.files import scratch_folder
 from bridge.kaldi import programs
 from bridge.kaldi.symbols import Symbols
 from bridge.kaldi.text import read_map, split_words, to_bytes, write_lines, write_map
@@ -30,17 +30,17 @@ def read_transcripts(jobs: Sequence[Job], symbols: Symbols) -> dict[str, str]:
 def write_ctm(system: System, jobs: Sequence[Job], symbols: Symbols, out: Path) -> None:
     """Time the best path's words. Times without word alignment can be seconds off, so none are written."""
     aligners = {"word_boundary.int": "lattice-align-words", "align_lexicon.int": "lattice-align-words-lexicon"}
-    name = next((name for name in aligners if (system.graph / "phones" / name).exists()), None)
-    if name is None:
-        log.warning("No CTM: %s has neither %s", system.graph / "phones", " nor ".join(aligners))
+    places = [system.graph / folder / name for name in aligners for folder in ("phones", "")]
+    if not (path := next(filter(Path.exists, places), None)):
+        log.warning("No CTM: neither %s nor its phones folder has %s", system.graph, " or ".join(aligners))
         return
     scale = system.search.acoustic_scale / system.search.post_decode_acwt
     text = programs.run(
-        ["gunzip", "-c", *(job.lattices for job in jobs)],
+        ["gunzip", "-c", *(job.result for job in jobs)],
         ["lattice-1best", f"--acoustic-scale={scale}", "ark:-", "ark:-"],
-        [aligners[name], system.graph / "phones" / name, system.transition_model, "ark:-", "ark:-"],
+        [aligners[path.name], path, system.transition_model, "ark:-", "ark:-"],
         ["nbest-to-ctm", f"--frame-shift={system.frame_shift}", "--precision=3", "ark:-", "-"],
-        log_file=out / "log" / "ctm.log",
+        log_file=jobs[0].out / "log" / "ctm.log",
     )
     rows = (line.rstrip(" ").rpartition(" ") for line in text.split("\n") if line)
     write_lines(out / "ctm", (f"{times} {symbols.word(number)}" for times, _, number in rows))
@@ -64,17 +64,20 @@ def write_wer(
         log.warning("Not scored, for want of features or audio: %s", " ".join(absent))
     if not (words := [word for text in references.values() for word in split_words(text)]):
         return ""
-    lines = _score(references, transcripts)
+    # With every reference, the report itself says if some were left out.
+    lines = _score(data.references, transcripts)
     if system.ctc:
         unknown = sum(word not in symbols.words for word in words)
-        lines.append(f"Greedy WER {_score(references, greedy)[0].removeprefix('%WER ')}")
+        lines.append(f"Greedy WER {_score(data.references, greedy)[0].removeprefix('%WER ')}")
         lines.append(f"Out of vocabulary (OOV) {100 * unknown / len(words):.2f}% [ {unknown} / {len(words)} ]")
     write_lines(out / "wer", lines)
     return "\n".join(lines)
 
 
 def _score(references: Mapping[str, str], transcripts: Mapping[str, str]) -> list[str]:
-    with tempfile.TemporaryDirectory() as scratch:
-        write_map(Path(scratch, "ref"), references.items())
-        write_map(Path(scratch, "hyp"), ((key, transcripts[key]) for key in references))
-        return programs.run(["compute-wer", "--text", f"ark:{scratch}/ref", f"ark:{scratch}/hyp"]).splitlines()
+    with scratch_folder() as scratch:
+        write_map(scratch / "ref", references.items())
+        write_map(scratch / "hyp", ((key, transcripts[key]) for key in references if key in transcripts))
+        return programs.run(
+            ["compute-wer", "--text", "--mode=present", f"ark:{scratch}/ref", f"ark:{scratch}/hyp"]
+        ).splitlines()

@@ -10,7 +10,7 @@ from bridge.kaldi.options import config_lines
 from bridge.kaldi.programs import Command, pipeline
 from bridge.kaldi.text import read_number
 from bridge.model.description import Description
-from bridge.model.experiment import Experiment
+from bridge.model.folder import ModelFolder
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,16 @@ def usual_search(description: Description, *, is_ctc: bool) -> Search:
 class System:
     """Everything that turns a data folder into lattices."""
 
-    experiment: Experiment
+    experiment: ModelFolder
     description: Description
+    subsampling: int
+    """The factor that jobs ask for; 1 leaves the model's own."""
     transform: Path | None
     counts: Path | None
     ivectors: Path | None
     forward_options: tuple[str, ...]
     transition_model: Path
+    pdf_count: int
     graph: Path
     ctc: CtcGraph | None
     search: Search
@@ -100,8 +103,8 @@ class System:
     def decode_command(self, tables: Path, *options: str) -> Command:
         """Writes lattices for the data in `tables` to stdout, and there words.int and for a CTC model greedy.int."""
         command = [sys.executable, "-P", "-m", "bridge", "nnet3-latgen-faster"]
+        command.append(f"--frame-subsampling-factor={self.subsampling}")
         if self.description.origin == "nnet3":
-            command.append(f"--frame-subsampling-factor={self.description.subsampling}")
             if self.ivectors:
                 period = read_number(self.ivectors / "ivector_period", int)
                 command += [f"--online-ivectors=scp:{tables}/ivector_online.scp", f"--online-ivector-period={period}"]

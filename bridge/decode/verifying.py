@@ -1,6 +1,5 @@
 """Compare an imported model with Kaldi's own program."""
 
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +8,7 @@ from bridge.engine.engine import Engine, Resources
 from bridge.engine.local import LocalModel
 from bridge.engine.request import Options, Utterance
 from bridge.errors import InputError
+from bridge.files import scratch_folder
 from bridge.kaldi import programs
 from bridge.kaldi.readers import read_matrices
 from bridge.kaldi.writers import open_writer
@@ -23,8 +23,7 @@ def largest_difference(source: ModelSource, imported: bytes) -> float:
     if source.network.format == "onnx" or source.settings.splice or source.settings.shift:
         raise InputError("--verify needs a Kaldi model, with no --splice or --global-cmvn")
     programs.use_kaldi()
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
+    with scratch_folder() as folder:
         (folder / "model.onnx").write_bytes(imported)
         with open_source(folder / "model.onnx") as result, Engine(Resources()) as engine:
             model = LocalModel(engine, result)

@@ -8,7 +8,6 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from io import FileIO
-from pathlib import Path
 from typing import IO
 
 import numpy as np
@@ -18,7 +17,7 @@ from bridge.errors import BridgeError
 from bridge.kaldi import programs
 from bridge.kaldi.objects import Array
 from bridge.kaldi.specifiers import is_rspecifier, parse_wspecifier
-from bridge.kaldi.streams import real_stdout, write_all
+from bridge.kaldi.streams import holds_data, real_stdout, write_all
 from bridge.kaldi.text import read_lines, split_key
 from bridge.kaldi.writers import Destination, Write, open_writer
 
@@ -40,7 +39,7 @@ def open_kaldi_decoder(options: DecoderOptions, model: str, graph: str, outputs:
     """`model` and `graph` are names that a child process can read."""
     with ExitStack() as stack:
         graph, keys = stack.enter_context(_spooled_graphs(graph)) if is_rspecifier(graph) else (graph, None)
-        wspecifiers = [_through_our_pipe(output, stack) for output in outputs]
+        wspecifiers = [_opened_here(output, stack) for output in outputs]
         program = "latgen-faster-mapped-parallel" if options.num_threads > 1 else "latgen-faster-mapped"
         write = stack.enter_context(_run(program, [*_arguments(options), model, graph], wspecifiers))
         yield _KaldiDecoder(write, keys)
@@ -55,21 +54,27 @@ def _arguments(options: DecoderOptions) -> list[str]:
     return ["--print-args=false", *(f"--{name.replace('_', '-')}={getattr(options, name)}" for name in names)]
 
 
-def _through_our_pipe(wspecifier: str, stack: ExitStack) -> str:
-    """Kaldi would take a pipe that fails for one that succeeded, so it is handed one that this process watches."""
-    command = parse_wspecifier(wspecifier).archive if wspecifier else None
-    if not (command and command.startswith("|")):
+def _opened_here(wspecifier: str, stack: ExitStack) -> str:
+    """Kaldi would take a pipe that fails for one that succeeded, and would empty an old result at once."""
+    spec = parse_wspecifier(wspecifier) if wspecifier else None
+    if not (spec and spec.archive and spec.script is None):
         return wspecifier
-    pipe = stack.enter_context(Destination(command)).stream
-    return wspecifier.replace(command, f"/proc/{os.getpid()}/fd/{pipe.fileno()}", 1)
+    if not (spec.archive.startswith("|") or (holds_data(spec.archive) and not spec.flush)):
+        return wspecifier
+    return f"{wspecifier.partition(':')[0]}:{_name_for_child(stack.enter_context(Destination(spec.archive)).stream)}"
+
+
+def _name_for_child(file: IO[bytes]) -> str:
+    return f"/proc/{os.getpid()}/fd/{file.fileno()}"
 
 
 @contextmanager
 def _spooled_graphs(rspecifier: str) -> Iterator[tuple[str, list[str]]]:
     """A table of graphs copied to a temporary file, and its keys, which say what to compute in what order."""
-    with tempfile.TemporaryDirectory() as folder:
-        archive, index = Path(folder, "graphs.ark"), Path(folder, "graphs.scp")
-        if status := subprocess.run(["fstcopy", rspecifier, f"ark,scp:{archive},{index}"], close_fds=False).returncode:
+    with tempfile.TemporaryFile() as archive_file, tempfile.TemporaryFile() as index_file:
+        archive, index = _name_for_child(archive_file), _name_for_child(index_file)
+        command = [programs.require("fstcopy"), rspecifier, f"ark,scp:{archive},{index}"]
+        if status := subprocess.run(command, close_fds=False).returncode:
             raise BridgeError(f"cannot read the graphs {rspecifier}: fstcopy exited with status {status}")
         yield f"ark:{archive}", [split_key(line)[0] for _, line in read_lines(index)]
 

@@ -55,12 +55,10 @@ class OrderedWorkers(Generic[Result]):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, _: object, failure: BaseException | None, __: object) -> None:
-        """The utterances before a failure are still completed; those before a signal are not."""
-        if is_signal := not isinstance(failure, Exception | None):
-            self._is_stopped = True
+    def __exit__(self, *_: object) -> None:
+        """The utterances before a failure are still completed."""
         for executor in (self._workers, self._taker):
-            executor.shutdown(wait=not is_signal)
+            executor.shutdown()
 
     def _run(self, work: Callable[[Iterable[Array]], Result], queue: "Queue[Array | bool]") -> Result:
         """The queue ends with whether the utterance is whole. It is emptied in any case, to free its feeder."""

@@ -52,7 +52,7 @@ class LocalModel(Forwarder):
         """The graph for the `usual` options is loaded now, and their subsampling becomes the model's own."""
         self.name, self.model_id = source.name, source.model_id
         self._engine, self._source = engine, source
-        self._subsampling = usual.frame_subsampling_factor if usual else 0
+        self.subsampling = (usual and usual.frame_subsampling_factor) or 1
         self._networks: dict[ModelSource, Network] = {}
         self._loading = threading.Lock()
         self.description = self._network(usual or Options())[0].description
@@ -90,7 +90,7 @@ class LocalModel(Forwarder):
 
     def _network(self, options: Options) -> tuple[Network, int]:
         """The graph for `options`, and which of its rows to keep: every one, every second, ..."""
-        factor = options.frame_subsampling_factor or self._subsampling or 1
+        factor = options.frame_subsampling_factor or self.subsampling
         source = self._source.for_request(factor, looped=options.looped)
         if source not in self._networks:
             with self._loading:
@@ -99,11 +99,7 @@ class LocalModel(Forwarder):
         description = network.description
         if options.looped and not (description.chunking and description.chunking.looped):
             raise InputError(f"--looped needs an nnet3 model, or one imported with --looped; {self.name} is not")
-        # A graph that subsamples by itself is not subsampled twice.
-        own = 1 if description.sample_rate else description.subsampling
-        if factor != 1 and factor % own:
-            raise InputError(f"--frame-subsampling-factor is {factor}, but {self.name} itself subsamples by {own}")
-        return network, max(factor // own, 1)
+        return network, description.row_step(factor, self.name)
 
 
 def _runs(pieces: Iterator[Piece], frames: int) -> Iterator[list[Piece]]:

@@ -1,5 +1,6 @@
 """One loaded graph."""
 
+import functools
 import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bridge.allocator import release_free_memory
+from bridge.engine.batch_check import BatchCheck
 from bridge.engine.buffers import BufferPool
 from bridge.engine.engine import Engine
 from bridge.engine.finishing import Steps
@@ -34,6 +36,7 @@ class Network:
             self._session = engine.open_session(content)
         del content
         release_free_memory()
+        self._check = BatchCheck(source.name)
         self._bound: BoundSession | None = None
         if engine.buffers:
             self._bind(engine.buffers, source.name)
@@ -45,6 +48,10 @@ class Network:
 
     def run(self, output: str, steps: Steps, batch: Sequence[Piece]) -> list[Matrix]:
         """The kept rows of `output` for each piece."""
+        run = functools.partial(self._run, output, steps)
+        return self._check.run(run, batch) if self.description.origin == "onnx" else run(batch)
+
+    def _run(self, output: str, steps: Steps, batch: Sequence[Piece]) -> list[Matrix]:
         description, signature = self.description, self.description.signature
         lengths = [len(piece.features) for piece in batch]
         names = [name for name in (output, signature.output_lengths) if name]

@@ -30,10 +30,14 @@ class Piece:
     extra_context: tuple[int, int] = (0, 0)
 
 
+def duration_frames(rows: int, sample_rate: int) -> int:
+    """The duration in 10 ms frames of that many frames or, with a `sample_rate`, samples."""
+    return -(-rows * _FRAMES_A_SECOND // sample_rate) if sample_rate else rows
+
+
 def frame_count(utterance: Utterance) -> int:
     """Its duration in 10 ms frames, even if it is a waveform."""
-    rows = len(utterance.features)
-    return -(-rows * _FRAMES_A_SECOND // utterance.sample_rate) if utterance.sample_rate else rows
+    return duration_frames(len(utterance.features), utterance.sample_rate)
 
 
 def cut(utterance: Utterance, description: Description, options: Options, step: int, longest: int) -> Iterator[Piece]:
@@ -46,6 +50,8 @@ def cut(utterance: Utterance, description: Description, options: Options, step: 
     if description.context:
         return _windows(utterance.features, description, step, longest)
     features = _scaled(utterance.features, description) if description.sample_rate else utterance.features
+    if description.normalization:
+        features = _normalized(features, axis=0 if description.normalization == "per_feature" else None)
     keep = slice(0, len(features) if description.origin == "nnet1" else None, step)
     return iter([Piece(features, keep, _shape(features, description), frame_count(utterance))])
 
@@ -62,6 +68,11 @@ def _scaled(samples: Matrix, description: Description) -> Matrix:
         # The constant is that of wav2vec2's feature extractor.
         return np.asarray((samples - samples.mean()) / np.sqrt(samples.var() + 1e-7), np.float32)
     return samples * np.float32(32768) if description.waveform_scale == "int16" else samples
+
+
+def _normalized(features: Matrix, axis: int | None) -> Matrix:
+    """As sherpa-onnx does for a NeMo model."""
+    return np.asarray((features - features.mean(axis, float)) / (features.std(axis, float) + 1e-5), np.float32)
 
 
 def _even_size(frames: int, longest: int, unit: int) -> int:

@@ -31,6 +31,23 @@ class Utterance:
     """[1, I], or a row for every `Options.online_ivector_period` frames."""
     sample_rate: int = 0
 
+    def __post_init__(self) -> None:
+        """Take anything that numpy does, with samples or one i-vector as a plain vector."""
+        features = _floats(self.features, f"utterance {self.key}: its features")
+        object.__setattr__(self, "features", features[:, None] if self.sample_rate and features.ndim == 1 else features)
+        if self.ivectors is not None:
+            object.__setattr__(
+                self, "ivectors", np.atleast_2d(_floats(self.ivectors, f"utterance {self.key}: its i-vectors"))
+            )
+
+
+def _floats(values: object, subject: str) -> Matrix:
+    try:
+        with np.errstate(over="ignore"):
+            return np.asarray(values, np.float32)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{subject} are not an array of numbers: {str(error)[:100]}") from None
+
 
 @dataclass(frozen=True, eq=False)
 class Options:
@@ -58,6 +75,10 @@ class Options:
     apply_exp: bool = False
 
     def __post_init__(self) -> None:
+        if self.log_priors is not None:
+            object.__setattr__(self, "log_priors", priors := _floats(self.log_priors, "log_priors"))
+            if priors.ndim != 1 or not priors.size:
+                raise InputError(f"expected log_priors to have a number for each output, got shape {priors.shape}")
         if self.no_softmax and self.apply_log:
             raise InputError("Cannot use both --apply-log=true and --no-softmax=true: use one of the two")
         if self.pool not in (None, *get_args(Pool)):
@@ -67,7 +88,7 @@ class Options:
         if not math.isfinite(self.acoustic_scale):
             raise InputError(f"Invalid option --acoustic-scale={self.acoustic_scale}: expected a finite number")
         for name, (least, most) in _RANGES.items():
-            if not least <= (value := getattr(self, name)) <= most:
+            if not isinstance(value := getattr(self, name), int | np.integer) or not least <= value <= most:
                 raise InputError(f"Invalid option --{name.replace('_', '-')}={value}: expected {least} to {most}")
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import onnx
 from google.protobuf.message import DecodeError
+from onnx import external_data_helper
 
 from bridge.errors import InputError, naming
 from bridge.importer.edits import prepend
@@ -14,7 +15,7 @@ from bridge.importer.graph import Graph, make_model, tensor
 from bridge.importer.nnet1.network import in_series, read_network
 from bridge.importer.nnet3.compiling import compile_nnet3
 from bridge.importer.nnet3.reading import read_nnet3
-from bridge.model.description import Description, Signature
+from bridge.model.description import Description, Signature, read_normalization
 from bridge.model.outline import DESCRIPTION_KEY, SEAL_KEY, read_outline, seal
 from bridge.model.source import ModelFile, ModelSource
 
@@ -27,6 +28,7 @@ _ONLY_FOR = {
     "subsampling": ("--frame-subsampling-factor", ("nnet3",)),
     "looped": ("--looped", ("nnet3",)),
     "layout": ("--layout", ("onnx",)),
+    "output_layout": ("--output-layout", ("onnx",)),
     "input_dim": ("--input-dim", ("onnx",)),
     "lengths_form": ("--lengths-form", ("onnx",)),
     "sample_rate": ("--sample-rate", ("onnx",)),
@@ -101,14 +103,26 @@ def _from_onnx(source: ModelSource) -> Imported:
             raise InputError(f"its weights take {size} bytes: expected at most {MAX_MODEL_BYTES}")
         try:
             model = onnx.load_model_from_string(stream.read())
-            if file.path:
-                onnx.load_external_data_for_model(model, str(file.path.parent))
+            _load_weights(model, file)
         except (DecodeError, ValueError, onnx.checker.ValidationError) as error:
             raise InputError(f"cannot read it as an ONNX model: {error}") from None
         if file.description is None:
             return model, describe(model, source.settings)
     # Whatever edited an imported file, a quantiser say, may have made utterances depend on their neighbours.
     return model, file.description if file.is_sealed else replace(file.description, batching="alone")
+
+
+def _load_weights(model: onnx.ModelProto, file: ModelFile) -> None:
+    """From the data files that `file` has found and checked. onnx's own loader refuses any that is a link."""
+    for weights in filter(external_data_helper.uses_external_data, external_data_helper._get_all_tensors(model)):
+        place = external_data_helper.ExternalDataInfo(weights)
+        with (path := file.data_paths[place.location]).open("rb") as data:
+            size = path.stat().st_size - data.seek(place.offset or 0)
+            if not 0 <= (place.length or 0) <= size:
+                raise InputError(f"{path} is cut short: expected {place.length} bytes for {weights.name}")
+            weights.raw_data = data.read(place.length or size)
+        weights.data_location = onnx.TensorProto.DEFAULT
+        del weights.external_data[:]
 
 
 def _behind(front: Front, file: ModelFile, model: onnx.ModelProto, description: Description) -> Imported:
@@ -118,6 +132,8 @@ def _behind(front: Front, file: ModelFile, model: onnx.ModelProto, description: 
     with naming(file.name):
         if description.sample_rate or description.chunking:
             raise InputError("a waveform or nnet3 model cannot take a feature transform, splicing or CMVN")
+        if read_normalization({entry.key: entry.value for entry in model.metadata_props}):
+            raise InputError("it normalises each utterance, so it cannot take a feature transform, splicing or CMVN")
         layer = in_series(before.layers)
         model = prepend(model, description.signature, layer, before.input_dim)
     # An nnet1 graph relies on padding being copies of its last frame; a probed one ignores any padding.

@@ -2,10 +2,11 @@
 
 import io
 import logging
+from dataclasses import replace
 
 from bridge.cache import cached_model
 from bridge.errors import naming
-from bridge.model.description import Description
+from bridge.model.description import Description, read_normalization
 from bridge.model.device import Precision
 from bridge.model.outline import DESCRIPTION_KEY, read_outline
 from bridge.model.settings import Settings
@@ -40,4 +41,9 @@ def prepare(source: ModelSource, precision: Precision = "float32") -> tuple[byte
         content = cached_model(f"{name} {precision}", lowered)
     else:
         content = imported() if is_ready else cached_model(name, imported)
-    return content, Description.from_json(read_outline(io.BytesIO(content)).metadata[DESCRIPTION_KEY])
+    metadata = read_outline(io.BytesIO(content)).metadata
+    with naming(source.name):
+        description = Description.from_json(metadata[DESCRIPTION_KEY])
+        return content, replace(
+            description, normalization="" if description.sample_rate else read_normalization(metadata)
+        )

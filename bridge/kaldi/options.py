@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-from bridge.errors import InputError, naming
+from bridge.errors import InputError, UnknownOptionError, naming
 from bridge.kaldi.log import set_verbosity
 from bridge.kaldi.text import read_lines
 
@@ -97,7 +97,7 @@ def _parse_option(cls: type[Options], word: str) -> tuple[str, Any]:
         return "", None
     default = next((field.default for field in dataclasses.fields(cls) if field.name == name), ...)
     if default is ...:
-        raise InputError(f"Invalid option {word}: --help lists the options")
+        raise UnknownOptionError(f"Invalid option {word}: --help lists the options")
     if isinstance(default, bool) and not equals:
         return name, True
     if not equals:

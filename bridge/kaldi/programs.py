@@ -3,16 +3,32 @@
 import os
 import shlex
 import shutil
+import signal
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from bridge.errors import BridgeError, InputError
 from bridge.kaldi.text import to_text
 
 Command = Sequence[str | Path]
 
+Process = subprocess.Popen[bytes]
+
 _DECODER = "latgen-faster-mapped"
+_GRACE_SECONDS = 5
+# Nothing is ever written to its stdin, so `read` returns only when the process that holds the other end has died.
+# The trap makes bash wait for its command, even after a signal.
+_TETHER = """
+trap : TERM
+(read -r; kill 0) <&0 > /dev/null 2>&1 &
+"$@" < /dev/null
+status=$?
+kill -KILL $! 2> /dev/null; wait $! 2> /dev/null
+exit $status
+"""
 
 
 def program_folders(root: Path) -> list[Path]:
@@ -26,7 +42,7 @@ def use_kaldi() -> None:
     for variable in ("KALDI_PATH", "KALDI_ROOT"):
         if not (root := os.environ.get(variable)):
             continue
-        folders = os.pathsep.join(map(str, program_folders(Path(root))))
+        folders = os.pathsep.join(map(str, program_folders(Path(os.path.expanduser(root)))))
         if shutil.which(_DECODER, path=folders):
             os.environ["PATH"] = os.pathsep.join([folders, *os.get_exec_path()])
             return
@@ -62,14 +78,38 @@ def pipeline(*commands: Command) -> str:
 def run(*commands: Command, log_file: Path | None = None) -> str:
     """The output of a pipeline, all of whose stages must succeed."""
     text = pipeline(*commands)
-    done = subprocess.run(
-        ["bash", "-o", "pipefail", "-c", text], stdin=subprocess.DEVNULL, capture_output=True, close_fds=False
-    )
+    with tethered(["bash", "-o", "pipefail", "-c", text], subprocess.PIPE, subprocess.PIPE) as process:
+        output, errors = process.communicate()
     if log_file:
-        log_file.write_bytes(os.fsencode(f"# {text}\n") + done.stderr)
-    if done.returncode:
-        raise BridgeError(f"`{text}` failed: {first_error(to_text(done.stderr))}")
-    return to_text(done.stdout)
+        log_file.write_bytes(os.fsencode(f"# {text}\n") + errors)
+    if process.returncode:
+        raise BridgeError(f"`{text}` failed: {first_error(to_text(errors))}")
+    return to_text(output)
+
+
+@contextmanager
+def tethered(command: Command, stdout: int | IO[bytes] | None, stderr: int | IO[bytes] | None) -> Iterator[Process]:
+    """Start `command` so that it ends, with all that it has started, when the block or this process does."""
+    reading, writing = os.pipe()
+    with open(writing, "wb"):
+        with open(reading, "rb") as tether:
+            arguments = ["bash", "-c", _TETHER, "kaldi-bridge", *map(str, command)]
+            process = Process(arguments, stdin=tether, stdout=stdout, stderr=stderr, close_fds=False, process_group=0)
+        with process:
+            try:
+                yield process
+            finally:
+                _end_group(process)
+
+
+def _end_group(process: Process) -> None:
+    if process.poll() is not None:
+        return
+    os.killpg(process.pid, signal.SIGTERM)
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(_GRACE_SECONDS)
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
 
 
 def first_error(log_text: str) -> str:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import cast
 
 from bridge.errors import InputError
+from bridge.files import replacing
 from bridge.kaldi.specifiers import split_offset, split_range
 
 _BUFFER_BYTES = 1 << 16
@@ -64,8 +65,11 @@ def open_input(rxfilename: str | Path) -> Iterator[io.BufferedReader]:
 
 
 @contextmanager
-def open_output(wxfilename: str) -> Iterator[io.FileIO]:
-    """Open for writing, unbuffered, so that the caller decides where the stream may rest."""
+def open_output(wxfilename: str, *, is_staged: bool | None = None) -> Iterator[io.FileIO]:
+    """Open for writing, unbuffered, so that the caller decides where the stream may rest.
+
+    A staged file gets its name only if the block ends without an error. By default, one that `holds_data` is staged.
+    """
     if wxfilename.startswith("|"):
         with _shell(wxfilename[1:], reading=False) as pipe:
             yield pipe
@@ -74,8 +78,22 @@ def open_output(wxfilename: str) -> Iterator[io.FileIO]:
     elif wxfilename.endswith("|"):
         raise InputError("expected a file or '| command' to write to, found an input pipe")
     else:
-        with io.FileIO(wxfilename, "w") as file:
+        is_staged = holds_data(wxfilename) if is_staged is None else is_staged
+        with replacing(wxfilename) if is_staged and can_stage(wxfilename) else io.FileIO(wxfilename, "w") as file:
             yield file
+
+
+def holds_data(wxfilename: str) -> bool:
+    """Whether opening an output would empty a file."""
+    return is_file_name(wxfilename) and os.path.isfile(wxfilename) and os.path.getsize(wxfilename) > 0
+
+
+def can_stage(wxfilename: str) -> bool:
+    """Whether an output is a plain file that the user may replace, in a folder where another can be made."""
+    if not is_file_name(wxfilename) or wxfilename.startswith(("/dev/fd/", "/dev/std", "/proc/")):
+        return False
+    path = Path(wxfilename).resolve()
+    return os.access(path.parent, os.W_OK) and (not path.exists() or (path.is_file() and os.access(path, os.W_OK)))
 
 
 def widen_pipe(stream: io.FileIO) -> None:

@@ -19,6 +19,8 @@ class TransitionModel:
     pdfs: Array
     entered_phones: Array
     """The phone, for a transition that leaves its first state; else 0."""
+    has_loop_pdfs: bool
+    """Whether self-loops have pdfs of their own, as in a chain model."""
 
     @property
     def pdf_count(self) -> int:
@@ -45,7 +47,7 @@ class TransitionModel:
         reader.expect("<LogProbs>")
         if (count := len(reader.array(1))) != len(pdfs):
             raise InputError(f"its transition model has {len(pdfs) - 1} transitions, but {count - 1} probabilities")
-        return cls(np.array(pdfs, np.int32), np.array(phones, np.int32))
+        return cls(np.array(pdfs, np.int32), np.array(phones, np.int32), form == "<Tuples>")
 
 
 def _binary_topology(reader: ObjectReader) -> dict[int, Hmm]:

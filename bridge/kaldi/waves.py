@@ -79,7 +79,19 @@ def _load(location: str) -> Wave:
         claimed = int.from_bytes(content[4:8], "little") + 8 if content.startswith(b"RIFF") else 0
         if is_file_name(location) and len(content) + 1 < claimed < _UNKNOWN_SIZE:
             raise InputError(f"the data is cut short: expected {claimed} bytes, found {len(content)}")
-        return _decode(content)
+        return _decode(_with_true_size(content))
+
+
+def _with_true_size(content: bytes) -> bytes:
+    """libsndfile takes a WAV header's size of 0 at its word. As in Kaldi, it means the rest of the data."""
+    at = 12
+    while content.startswith(b"RIFF") and at + 8 <= len(content):
+        name, size = struct.unpack_from("<4sI", content, at)
+        if name == b"data" and not (size and content[4:8].strip(b"\0")):
+            riff_size, data_size = (struct.pack("<I", min(len(content) - end, 2**32 - 1)) for end in (8, at + 8))
+            return b"".join([b"RIFF", riff_size, content[8 : at + 4], data_size, memoryview(content)[at + 8 :]])
+        at = len(content) if name == b"data" else at + 8 + size + size % 2
+    return content
 
 
 def _read_record(reader: ObjectReader) -> bytes:

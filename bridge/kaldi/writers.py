@@ -12,7 +12,7 @@ from bridge.kaldi.encoding import Encoded, encode, encode_rows
 from bridge.kaldi.objects import MAX_WORD_BYTES, Array
 from bridge.kaldi.records import is_key
 from bridge.kaldi.specifiers import Wspecifier, parse_wspecifier
-from bridge.kaldi.streams import is_file_name, open_output, widen_pipe, write_all
+from bridge.kaldi.streams import can_stage, holds_data, is_file_name, open_output, widen_pipe, write_all
 from bridge.kaldi.text import read_map, to_bytes
 
 
@@ -49,11 +49,11 @@ def open_writer(wspecifier: str, stream: io.FileIO | None = None) -> AbstractCon
 class Destination(ExitStack):
     """An open output whose own failures, and no others, carry its name."""
 
-    def __init__(self, wxfilename: str, stream: io.FileIO | None = None) -> None:
+    def __init__(self, wxfilename: str, stream: io.FileIO | None = None, *, is_staged: bool | None = None) -> None:
         super().__init__()
         self._subject = f"cannot write to {'stdout' if wxfilename in ('', '-') else wxfilename}"
         with naming(self._subject):
-            self.stream = stream or self.enter_context(open_output(wxfilename))
+            self.stream = stream or self.enter_context(open_output(wxfilename, is_staged=is_staged))
         widen_pipe(self.stream)
 
     def write(self, *parts: bytes | memoryview) -> None:
@@ -99,8 +99,11 @@ def _write_archive(spec: Wspecifier, name: str, stream: io.FileIO | None) -> Ite
             waiting_entry = b"" if spec.flush else entry
 
     with ExitStack() as stack:
-        archive = stack.enter_context(Destination(name, stream))
-        index = None if spec.script is None else stack.enter_context(Destination(spec.script))
+        # An scp must never point into the wrong archive, so the two are staged together or not at all.
+        names = [name] if spec.script is None else [name, spec.script]
+        is_staged = not spec.flush and any(map(holds_data, names)) and all(map(can_stage, names))
+        archive = stack.enter_context(Destination(name, stream, is_staged=is_staged))
+        index = None if spec.script is None else stack.enter_context(Destination(spec.script, is_staged=is_staged))
         yield Write(spec.binary, write)
         archive.write(held)
         archive.close()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -18,6 +19,16 @@ Batching = Literal["padded", "equal", "alone"]
 LengthsForm = Literal["count", "fraction", "mask", "padding-mask"]
 OutputKind = Literal["probabilities", "log-probabilities", "logits"]
 WaveformScale = Literal["unit", "standard", "int16"]
+
+
+def read_normalization(metadata: Mapping[str, str]) -> str:
+    """What an export from NeMo says is done to its features."""
+    kind = metadata.get("normalize_type", "")
+    if kind.lower() in ("", "na", "none"):
+        return ""
+    if kind not in ("per_feature", "all_features"):
+        raise InputError(f"its metadata has normalize_type={kind[:40]}: expected per_feature, all_features or none")
+    return kind
 
 
 @dataclass(frozen=True)
@@ -83,11 +94,25 @@ class Description:
     """Seconds an output frame, if the user has said."""
     network_digest: str = ""
     transform_digest: str = ""
+    normalization: str = ""
+    """`per_feature` or `all_features`, over each utterance. It is not stored, since the file's own metadata says it."""
 
     @property
     def ivector_dim(self) -> int:
         """0 if the model takes no i-vector."""
         return self.chunking.ivector_dim if self.chunking else 0
+
+    def row_step(self, factor: int, model: str) -> int:
+        """Every how-many-th row of the output to keep, for a subsampling of `factor` in all. 1 asks for none."""
+        own = 1 if self.sample_rate else self.subsampling
+        if factor != 1 and factor % own:
+            raise InputError(f"--frame-subsampling-factor is {factor}, but {model} itself subsamples by {own}")
+        return max(factor // own, 1)
+
+    def at_subsampling(self, factor: int, model: str) -> Self:
+        """As the model's users see it once rows are dropped for `factor`; 0 leaves it as it is."""
+        step = self.row_step(factor or 1, model)
+        return dataclasses.replace(self, subsampling=self.subsampling * step, frame_shift=self.frame_shift * step)
 
     def output_frames(self, frames: int) -> int:
         """The length of the output, for a model that may be padded."""
@@ -99,7 +124,8 @@ class Description:
 
     def to_json(self) -> str:
         """The stored form."""
-        return json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(self)})
+        fields = {name: value for name, value in dataclasses.asdict(self).items() if name != "normalization"}
+        return json.dumps({"format_version": FORMAT_VERSION, **fields})
 
     @classmethod
     def from_json(cls, text: str) -> Self:

@@ -60,6 +60,13 @@ class InputFile:
             except RecursionError:
                 raise InputError("its parts are nested hundreds deep: expected a network") from None
 
+    def keep_copy(self, stack: ExitStack) -> None:
+        """Read from a private copy from now on, whatever becomes of the file."""
+        copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        with self.reading() as stream:
+            shutil.copyfileobj(stream, copy)
+        self._file, self.path, self._known_digest = copy, None, ""
+
     def share(self) -> str:
         """A file name from which a child process can read the content, even if it came from a pipe."""
         if self.path:

@@ -20,6 +20,7 @@ class Settings:
 
     # For ONNX models exported elsewhere.
     layout: str = ""
+    output_layout: str = ""
     input_dim: int = 0
     lengths_form: LengthsForm | None = None
     sample_rate: int = 0

@@ -25,6 +25,8 @@ class ModelFile(InputFile):
     def __init__(self, rxfilename: str | Path, stack: ExitStack) -> None:
         super().__init__(rxfilename, stack)
         self.description: Description | None = None
+        self.data_paths: dict[str, Path] = {}
+        """The file for each name by which an ONNX model refers to its weights."""
         self.is_sealed = self.has_transition_model = False
         with naming(self.name):
             self.format = self._format()
@@ -48,12 +50,22 @@ class ModelFile(InputFile):
         for name in sorted(outline.data_files):
             if not self.path:
                 raise InputError(f"its weights are in {name}, so it must be given as a file, not a pipe")
-            if Path(name).is_absolute() or ".." in Path(name).parts:
-                raise InputError(f"its weights are in {name}: expected a file inside the model's folder")
-            if not (data_file := self.path.parent / name).is_file():
-                raise InputError(f"its weights are in {data_file}, which is missing")
-            self.data_files.append(data_file)
+            self.data_paths[name] = _find_data(self.path, name)
+            self.data_files.append(self.data_paths[name])
         return outline
+
+
+def _find_data(model: Path, name: str) -> Path:
+    """A link may lead to where the model's own file leads, as in Hugging Face's cache, but nowhere else."""
+    folders = [model.parent.resolve(), model.resolve().parent]
+    outside = InputError(f"its weights are in {name}: expected a file inside the model's folder")
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise outside
+    if not (found := next((folder / name for folder in folders if (folder / name).is_file()), None)):
+        raise InputError(f"its weights are in {model.parent / name}, which is missing")
+    if not any(map(found.resolve().is_relative_to, folders)):
+        raise outside
+    return found
 
 
 @dataclass(frozen=True)

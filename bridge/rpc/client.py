@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from bridge.errors import InputError, UnknownModelError
-from bridge.model.experiment import model_files
+from bridge.model.folder import ModelFiles
 from bridge.model.source import ModelSource, open_source
 from bridge.rpc.address import ENVIRONMENT_VARIABLE, default_address, parse_address
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
@@ -48,8 +48,11 @@ class Client:
         """The served model with the same content as a file or experiment folder; by default, the only one."""
         if path is not None:
             transform = None if feature_transform is None else Path(feature_transform)
-            with open_source(*model_files(Path(path), transform)) as source:
-                return self.find(source, precision)
+            files = ModelFiles.find(Path(path), transform)
+            with open_source(files.network, files.transform) as source:
+                model = self.find(source, precision)
+            model.info.frame_subsampling_factor = files.subsampling or model.info.frame_subsampling_factor
+            return model
 
         def only(status: pb.StatusResponse) -> pb.Model:
             if len(status.models) != 1:
@@ -66,7 +69,7 @@ class Client:
     def close(self) -> None:
         """End any calls in progress."""
         for server in self.servers:
-            server.channel.close()
+            server.close()
 
     def __enter__(self) -> Self:
         return self

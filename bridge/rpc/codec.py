@@ -65,8 +65,10 @@ def decode_ivectors(message: pb.Block | pb.ForwardRequest) -> Matrix | None:
 def check_size(key: str, shape: tuple[int, ...], ivectors: Matrix | None) -> None:
     """Refuse an utterance that breaks a limit of the service. Both ends do."""
     with naming(f"utterance {key[:200]}"):
-        if len(shape) != 2 or (ivectors is not None and ivectors.ndim != 2):
-            raise InputError(f"expected [T, D] features and [K, I] i-vectors, got features of shape {shape}")
+        if len(shape) != 2:
+            raise InputError(f"expected [T, D] features, got shape {shape}")
+        if ivectors is not None and ivectors.ndim != 2:
+            raise InputError(f"expected [K, I] i-vectors, got shape {ivectors.shape}")
         if len(to_bytes(key)) > MAX_KEY_BYTES:
             raise InputError(f"expected a key of at most {MAX_KEY_BYTES} bytes")
         if shape[0] * shape[1] * 4 > MAX_UTTERANCE_BYTES or shape[1] * 4 > BLOCK_BYTES:

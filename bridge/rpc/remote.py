@@ -7,19 +7,20 @@ import time
 from collections import deque
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from typing import cast
 
 import grpc
-import numpy as np
 from numpy.typing import ArrayLike
 
 from bridge.engine.profile import Profile
 from bridge.engine.request import Forwarder, Matrix, Options, Output, Outputs, Utterance, with_the_rest
-from bridge.errors import BridgeError, ServerError, UnknownModelError
+from bridge.errors import BridgeError, InputError, ServerError, UnknownModelError
 from bridge.kaldi.text import to_bytes
 from bridge.rpc import codec, shared_memory
 from bridge.rpc.backlog import Backlog
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
-from bridge.rpc.servers import Pick, Server, choose
+from bridge.rpc.servers import DISPUTED, Pick, Server, choose
 from bridge.rpc.transport import from_rpc_error
 
 log = logging.getLogger(__name__)
@@ -66,14 +67,19 @@ class RemoteModel(Forwarder):
         sample_rate: int = 0,
     ) -> Matrix:
         """The [T, P] output for [T, D] `features`, or for samples between -1 and 1 at `sample_rate`."""
-        x = np.asarray(features, np.float32)
-        x = x[:, None] if sample_rate and x.ndim == 1 else x
-        vectors = None if ivectors is None else np.atleast_2d(np.asarray(ivectors, np.float32))
-        ((_, output),) = self.forward([Utterance("input", x, vectors, sample_rate)], options)
+        utterance = Utterance("input", cast(Matrix, features), cast(Matrix | None, ivectors), sample_rate)
+        ((_, output),) = self.forward([utterance], options)
         return output
 
     def stream(self, utterances: Iterable[Utterance], options: Options, profile: Profile) -> Outputs:
         """`utterances` is drawn on another thread."""
+        # Always stated, so that the rows do not depend on how the server of the moment was started.
+        if (factor := options.frame_subsampling_factor or self.info.frame_subsampling_factor) == DISPUTED:
+            raise InputError(
+                f"the servers hold {self.info.name} with different subsampling: "
+                "give Options(frame_subsampling_factor=), or name the model's folder"
+            )
+        options = replace(options, frame_subsampling_factor=factor)
         with closing(Backlog(utterances)) as backlog, closing(self._rows(backlog, options, profile)) as incoming:
             for key, total, first in incoming:
                 blocks = with_the_rest(first, lambda: next(incoming)[2], total)

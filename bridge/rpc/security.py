@@ -15,6 +15,7 @@ import grpc
 
 from bridge.errors import InputError, naming
 from bridge.rpc.address import Address, UnixAddress
+from bridge.rpc.owner import HEALTH_METHODS
 from bridge.rpc.transport import CLIENT_OPTIONS
 
 log = logging.getLogger(__name__)
@@ -92,6 +93,8 @@ class Access:
 
     token: str = field(default="", repr=False)
     tls: grpc.ServerCredentials | None = None
+    is_owner_only: bool = False
+    """For a loopback port with no token."""
 
     @classmethod
     def require(
@@ -106,9 +109,8 @@ class Access:
                 f"other hosts can reach {address}: expected --tls-cert, --tls-key and a token "
                 f"(--token-file or ${TOKEN_VARIABLE}), or --insecure"
             )
-        if not token and not isinstance(address, UnixAddress):
-            log.warning("With no token, anyone who can reach %s can use this server", address)
-        return cls(token, grpc.ssl_server_credentials([(_read_pem(key), _read_pem(cert))]) if cert and key else None)
+        tls = grpc.ssl_server_credentials([(_read_pem(key), _read_pem(cert))]) if cert and key else None
+        return cls(token, tls, not (token or insecure or isinstance(address, UnixAddress)))
 
 
 class TokenCheck(grpc.ServerInterceptor):
@@ -120,7 +122,7 @@ class TokenCheck(grpc.ServerInterceptor):
     def intercept_service(self, continuation: Callable[..., Any], details: grpc.HandlerCallDetails) -> Any:
         offered = [str(value).encode() for name, value in details.invocation_metadata if name == _HEADER]
         is_known = any(hmac.compare_digest(value, self._expected) for value in offered)
-        if is_known or details.method.startswith("/grpc.health.v1.Health/"):
+        if is_known or details.method.startswith(HEALTH_METHODS):
             return continuation(details)
         return grpc.stream_stream_rpc_method_handler(self._refuse)
 

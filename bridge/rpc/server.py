@@ -16,9 +16,10 @@ from bridge.engine.engine import Engine
 from bridge.engine.local import LocalModel
 from bridge.engine.request import Options
 from bridge.model.source import ModelSource
-from bridge.rpc.address import Address
+from bridge.rpc.address import Address, TcpAddress
 from bridge.rpc.generated.kaldi_bridge_pb2_grpc import add_BridgeServicer_to_server
 from bridge.rpc.listening import bind, claim, wait_until_closed
+from bridge.rpc.owner import OwnerCheck
 from bridge.rpc.security import Access, TokenCheck
 from bridge.rpc.service import Service
 from bridge.rpc.transport import MAX_STREAMS, SERVER_OPTIONS, SERVICE_NAME
@@ -68,9 +69,11 @@ def serving(
         claimed.enter_context(claim(address))
         models = [LocalModel(engine, source, usual) for source, usual in sources.items()]
         service = Service(engine, models, log_level)
+        owner_check = OwnerCheck(service.count_error)
+        checks: list[grpc.ServerInterceptor] = [TokenCheck(access.token, service.count_error)] if access.token else []
         server = grpc.server(
             ThreadPoolExecutor(MAX_STREAMS + _SPARE_THREADS, "call"),
-            interceptors=[TokenCheck(access.token, service.count_error)] if access.token else [],
+            interceptors=[owner_check] if access.is_owner_only else checks,
             options=SERVER_OPTIONS,
         )
         add_BridgeServicer_to_server(service, server)
@@ -81,6 +84,8 @@ def serving(
         health_service.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
         running = Running(bind(server, address, access.tls), service, server, health_service, claimed)
+        if isinstance(running.address, TcpAddress):
+            owner_check.port = running.address.port
         server.start()
         try:
             for model in models:

@@ -20,6 +20,8 @@ ANSWER_SECONDS = 20.0
 # Once one server will do, the others get this long to show that they are less busy.
 _STRAGGLER_SECONDS = 0.5
 _RETRY_SECONDS = 0.1
+# In place of a model's subsampling, if its servers have different ones.
+DISPUTED = -1
 
 Pick = Callable[[pb.StatusResponse], pb.Model]
 
@@ -30,7 +32,19 @@ class Server:
     def __init__(self, address: Address, credentials: Credentials) -> None:
         self.address, self.metadata = address, credentials.metadata
         self.channel = credentials.open_channel(address)
-        self.stub = BridgeStub(self.channel)
+        self._stub: BridgeStub | None = BridgeStub(self.channel)
+
+    @property
+    def stub(self) -> BridgeStub:
+        """The service's calls."""
+        if self._stub is None:
+            raise BridgeError("the Client is closed")
+        return self._stub
+
+    def close(self) -> None:
+        """End any calls in progress, and allow no more."""
+        self._stub = None
+        self.channel.close()
 
 
 Answer = tuple[Server, pb.StatusResponse | BridgeError]
@@ -74,7 +88,10 @@ def choose(servers: Sequence[Server], pick: Pick, wait: float) -> tuple[Server, 
         loads = {server: status.open_streams for server, status in answers if not isinstance(status, BridgeError)}
         outcomes = {server: outcome((server, status)) for server, status in answers}
         if usable := [(server, model) for server, model in outcomes.items() if isinstance(model, pb.Model)]:
-            return min(usable, key=lambda pair: loads[pair[0]])
+            server, model = min(usable, key=lambda pair: loads[pair[0]])
+            if any(other.frame_subsampling_factor != model.frame_subsampling_factor for _, other in usable):
+                model.frame_subsampling_factor = DISPUTED
+            return server, model
         errors = [outcomes[server] for server in servers]
         is_down = any(isinstance(error, ServerError) for error in errors)
         if not is_down or time.monotonic() >= deadline:

@@ -13,12 +13,13 @@ import grpc
 from bridge import __version__
 from bridge.engine.engine import Engine
 from bridge.engine.local import LocalModel
+from bridge.engine.pieces import duration_frames
 from bridge.engine.profile import Profile
 from bridge.engine.request import Outputs, Utterance
-from bridge.errors import BridgeError, InputError, UnknownModelError
+from bridge.errors import BridgeError, InputError, UnknownModelError, naming
 from bridge.kaldi.text import to_text
 from bridge.rpc import codec, shared_memory
-from bridge.rpc.admission import FeatureMemory
+from bridge.rpc.admission import STALL_SECONDS, FeatureMemory, without_stalls
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
 from bridge.rpc.generated.kaldi_bridge_pb2_grpc import BridgeServicer
 from bridge.rpc.transport import MAX_MESSAGE_BYTES, MAX_STREAMS, printable, status_code
@@ -66,7 +67,8 @@ class Service(BridgeServicer):
         return self.status()
 
     def Forward(self, request: pb.ForwardRequest, context: grpc.ServicerContext) -> pb.ForwardResponse:
-        with self._call(context), self._memory.reserve(request.ByteSize(), context.is_active):
+        with self._call(context), self._memory.utterance(context.is_active) as hold:
+            hold(request.ByteSize())
             features, ivectors = codec.decode_matrix(request.features), codec.decode_ivectors(request)
             utterance = Utterance("input", features, ivectors, request.sample_rate)
             response = pb.ForwardResponse()
@@ -88,8 +90,8 @@ class Service(BridgeServicer):
                     sender = stack.enter_context(shared_memory.Sender(context.is_active))
                 yield pb.StreamResponse(shared_memory=sender.offer if sender else pb.SharedMemory())
                 sender = sender if _next(requests, "uses_shared_memory").uses_shared_memory else None
-            profile, count = Profile(), 0
-            for output in stack.enter_context(closing(self._stream(setup, self._receive(requests, context), profile))):
+            profile, count, utterances = Profile(), 0, self._receive(self._find(setup), requests, context)
+            for output in stack.enter_context(closing(self._stream(setup, utterances, profile))):
                 start, count = time.thread_time(), count + 1
                 yield from codec.encode_output(output, sender)
                 profile.transfer_seconds += time.thread_time() - start
@@ -98,13 +100,27 @@ class Service(BridgeServicer):
             route = "shared memory" if sender else "gRPC"
             log.log(self._log_level, "Done %d utterances for %s over %s: %s", count, context.peer(), route, profile)
 
-    def _receive(self, requests: Iterator[pb.StreamRequest], context: grpc.ServicerContext) -> Iterator[Utterance]:
-        blocks = (_checked(request, "block").block for request in requests)
+    def _receive(
+        self, model: LocalModel, requests: Iterator[pb.StreamRequest], context: grpc.ServicerContext
+    ) -> Iterator[Utterance]:
+        """A stream may rest between utterances, but not inside one."""
+
+        def end_stalled() -> None:
+            log.warning("Ending a call from %s: it sent no more of an utterance for %d s", peer, STALL_SECONDS)
+            context.cancel()
+
+        def held(block: pb.Block) -> pb.Block:
+            hold(block.ByteSize())
+            return block
+
+        peer, blocks = context.peer(), (_checked(request, "block").block for request in requests)
         for first in blocks:
-            rows, columns = first.total_rows, first.rows.cols
-            codec.check_size(to_text(first.key), (rows, columns), None)
-            with self._memory.reserve(4 * rows * columns + first.ivectors.ByteSize(), context.is_active):
-                yield codec.decode_utterance(first, blocks)
+            key = to_text(first.key)
+            codec.check_size(key, (first.total_rows, first.rows.cols), None)
+            with naming(f"utterance {key}"):
+                self._engine.check_length(model.description, duration_frames(first.total_rows, model.sample_rate), 0)
+            with self._memory.utterance(context.is_active) as hold:
+                yield codec.decode_utterance(held(first), map(held, without_stalls(blocks, end_stalled)))
 
     def _stream(self, setup: pb.Setup, utterances: Iterable[Utterance], profile: Profile) -> Outputs:
         with closing(self._find(setup).stream(utterances, codec.decode_options(setup), profile)) as outputs:
@@ -171,4 +187,5 @@ def _describe(model: LocalModel, precision: str) -> pb.Model:
         output_dim=description.output_dim,
         ivector_dim=description.ivector_dim,
         sample_rate=description.sample_rate,
+        frame_subsampling_factor=model.subsampling,
     )

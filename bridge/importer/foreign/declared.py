@@ -15,6 +15,7 @@ from bridge.model.settings import Settings
 T = TypeVar("T")
 
 LAYOUTS = ("TD", "DT", "BTD", "TBD", "BDT", "BT", "T")
+OUTPUT_LAYOUTS = ("TD", "DT", "BTD", "TBD", "BDT")
 _AXIS_NAMES = {
     "B": re.compile(r"(?i)b|n|bs|bsz|.*batch.*"),
     "T": re.compile(r"(?i)t|l|.*(time|seq|len|frame|sample|step).*"),

@@ -1,11 +1,13 @@
 """Put what is declared and what is probed together."""
 
 import contextlib
+import itertools
 from dataclasses import replace
 
 import onnx
 
 from bridge.errors import InputError
+from bridge.frames.tolerance import agree
 from bridge.importer.edits import expose_logits
 from bridge.importer.foreign import declared, probing
 from bridge.importer.foreign.declared import AmbiguousError, Tensor
@@ -82,7 +84,33 @@ def _read(model: onnx.ModelProto, session: Session, main: Tensor, signature: Sig
     raise failures[0]
 
 
+def _choose_output_layout(readings: list[Reading], settings: Settings) -> Reading:
+    """Among those of one output. Only a model with a fixed length leaves a choice."""
+    name, layouts = readings[0].signature.output, "|".join(reading.signature.output_layout for reading in readings)
+
+    def shape(reading: Reading) -> tuple[int, ...]:
+        return reading.alone(reading.lengths[0]).shape
+
+    if settings.output_layout:
+        if not (readings := [each for each in readings if each.signature.output_layout == settings.output_layout]):
+            raise AmbiguousError(f"its output {name} cannot be {settings.output_layout}", f"--output-layout {layouts}")
+    elif len(readings) > 1:
+        readings = declared.preferring(
+            readings,
+            lambda reading: shape(reading)[1] > 1,
+            Reading.keeps_order,
+            lambda reading: shape(reading)[1] == len(settings.tokens),
+            lambda reading: reading.output_kind() != "logits",
+            lambda reading: shape(reading)[0] == reading.lengths[0],
+        )
+    if len(readings) > 1 and any(shape(reading)[0] > 1 for reading in readings):
+        raise AmbiguousError(f"cannot tell which axis of its output {name} is time", f"--output-layout {layouts}")
+    return readings[0]
+
+
 def _choose_output(readings: list[Reading], settings: Settings) -> Reading:
+    by_output = itertools.groupby(readings, lambda reading: reading.signature.output)
+    readings = [_choose_output_layout(list(layouts), settings) for _, layouts in by_output]
     readings = declared.preferring(
         readings,
         lambda reading: reading.alone(reading.lengths[0]).shape[1] == len(settings.tokens),
@@ -101,7 +129,7 @@ def _choose_layout(readings: list[Reading], main: Tensor) -> Reading:
     first, *others = readings
     frames = first.lengths[0]
     with contextlib.suppress(InputError):
-        if all(other.dim == first.dim and probing.agree(other.alone(frames), first.alone(frames)) for other in others):
+        if all(other.dim == first.dim and agree(other.alone(frames), first.alone(frames)) for other in others):
             return first
     layouts = "|".join(reading.signature.input_layout for reading in readings)
     problem = f"cannot tell the batch (B), time (T) and feature (D) axes of the input {main.name} apart"

@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bridge.errors import InputError
+from bridge.frames.tolerance import agree
+from bridge.importer.foreign.declared import OUTPUT_LAYOUTS
 from bridge.importer.graph import MAX_TABLE, at_most
 from bridge.model.calling import make_feed, stack, unstack
 from bridge.model.description import Description, OutputKind, Signature
@@ -17,11 +19,20 @@ from bridge.model.session import Session
 Frames = NDArray[np.float32]
 
 # Pairs of lengths to try, in turn, since a model may have a longest input. Each pair differs by a multiple
-# of the usual subsampling factors.
-FRAME_LENGTHS = ((61, 181), (37, 61), (13, 25), (5, 9), (601, 721))
-SAMPLE_LENGTHS = ((8001, 27201), (1601, 4801))
-# Well inside the 1e-3 that users are promised, and above float32's rounding in a deep network.
-_TOLERANCE = 2e-4
+# of the usual subsampling factors. The round ones are for models that stack frames, and take only multiples.
+FRAME_LENGTHS = (
+    (61, 181),
+    (37, 61),
+    (13, 25),
+    (5, 9),
+    (601, 721),
+    (120, 240),
+    (128, 256),
+    (24, 48),
+    (56, 112),
+    (1008, 2016),
+)
+SAMPLE_LENGTHS = ((8001, 27201), (1601, 4801), (9600, 28800), (16000, 32000), (10240, 20480))
 
 
 def noise(frames: int, dim: int, scale: float = 1.0) -> Frames:
@@ -29,11 +40,6 @@ def noise(frames: int, dim: int, scale: float = 1.0) -> Frames:
     at_most(MAX_TABLE, frames * dim, "values in a trial input")
     rng = np.random.default_rng([frames, round(scale * 100)])
     return (scale * (rng.standard_normal((frames, dim)) + rng.standard_normal(dim) / 2)).astype(np.float32)
-
-
-def agree(a: NDArray[Any], b: NDArray[Any]) -> bool:
-    """Whether two outputs are the same but for rounding."""
-    return a.shape == b.shape and bool(np.allclose(a, b, rtol=_TOLERANCE, atol=_TOLERANCE))
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,15 @@ class Reading:
             if (y >= 0).all() and np.allclose(y.sum(1), 1, atol=5e-3):
                 return "probabilities"
             return "log-probabilities" if np.allclose(np.exp(y).sum(1), 1, atol=5e-3) else "logits"
+
+    def keeps_order(self) -> bool:
+        """Whether a change to the end of the input shows far more in the output's last rows than in its first."""
+        frames = self.lengths[0]
+        x = noise(frames, self.dim)
+        x[frames - frames // 3 :] = noise(frames, self.dim, 2.0)[frames - frames // 3 :]
+        change = np.abs(self._run(stack([x]), [frames])[0].astype(float) - self.alone(frames)).mean(axis=1)
+        third = len(change) // 3
+        return bool(third and 4 * change[:third].max() < np.median(change[-third:]))
 
     def subsampling(self) -> int:
         """Input frames for each output frame."""
@@ -144,18 +159,17 @@ class Reading:
 def find_readings(
     session: Session, signature: Signature, dim: int, lengths: tuple[int, int], outputs: list[str], counts: list[str]
 ) -> list[Reading]:
-    """A reading for each of `outputs` that has a time axis. `counts` are the outputs that may be lengths."""
+    """A reading for each axis of `outputs` that may be time. `counts` are the outputs that may be lengths."""
     runs = [session.run(outputs + counts, make_feed(signature, stack([noise(n, dim)]), [n])) for n in lengths]
     by_name = {name: pair for name, *pair in zip(outputs + counts, *runs, strict=True)}
     readings = []
     for name in outputs:
         short, long = by_name[name]
-        if not (layout := _output_layout(short.shape, long.shape, lengths[0] == lengths[1])) or not short.size:
-            continue
-        rows = [y.shape[layout.index("T")] for y in (short, long)]
-        count = next((c for c in counts if all(_could_count(n, t) for n, t in zip(by_name[c], rows, strict=True))), "")
-        found = replace(signature, output=name, output_layout=layout, output_lengths=count)
-        readings.append(Reading(session, found, dim, lengths))
+        for layout in _output_layouts(short.shape, long.shape, lengths[0] == lengths[1]) if short.size else []:
+            rows = [y.shape[layout.index("T")] for y in (short, long)]
+            fitting = (c for c in counts if all(_could_count(n, t) for n, t in zip(by_name[c], rows, strict=True)))
+            found = replace(signature, output=name, output_layout=layout, output_lengths=next(fitting, ""))
+            readings.append(Reading(session, found, dim, lengths))
     return readings
 
 
@@ -164,10 +178,12 @@ def _could_count(value: NDArray[Any], rows: int) -> bool:
     return value.size == 1 and max(rows - 2, 1) <= value.item() <= rows
 
 
-def _output_layout(short: tuple[int, ...], long: tuple[int, ...], is_fixed: bool) -> str | None:
-    for layout in ("TD", "DT", "BTD", "TBD", "BDT"):
+def _output_layouts(short: tuple[int, ...], long: tuple[int, ...], is_fixed: bool) -> list[str]:
+    """The axis that grows with the input is time. With a fixed length none does, and either may be."""
+    layouts = []
+    for layout in OUTPUT_LAYOUTS:
         if len(layout) == len(short) == len(long):
             a, b = dict(zip(layout, short, strict=True)), dict(zip(layout, long, strict=True))
             if (is_fixed or a["T"] < b["T"]) and a["D"] == b["D"] and a.get("B", 1) == b.get("B", 1) == 1:
-                return layout
-    return None
+                layouts.append(layout)
+    return layouts if is_fixed else layouts[:1]

@@ -98,7 +98,7 @@ class Setup(_message.Message):
     SharedMemory, and the next request must be uses_shared_memory.
     """
     frame_subsampling_factor: _builtins.int
-    """Give every this-many-th frame. The default is the model's own: 3 for a chain experiment folder."""
+    """Give every this-many-th frame. The default is what the model's folder records, such as 3 for a chain model."""
     frames_per_chunk: _builtins.int
     """These five matter only for nnet3 models that are recurrent or take online i-vectors."""
     extra_left_context: _builtins.int
@@ -276,6 +276,7 @@ Global___ForwardResponse: _TypeAlias = ForwardResponse  # noqa: Y015
 class Block(_message.Message):
     """Consecutive rows of one utterance. The utterance is complete when its blocks add up to
     total_rows; an empty utterance is one block with no rows. About 1 MiB a block works well.
+    A stream that sends nothing for 30 s in the middle of an utterance is cancelled.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -494,6 +495,7 @@ class Model(_message.Message):
     IVECTOR_DIM_FIELD_NUMBER: _builtins.int
     SAMPLE_RATE_FIELD_NUMBER: _builtins.int
     PRECISION_FIELD_NUMBER: _builtins.int
+    FRAME_SUBSAMPLING_FACTOR_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Names the weights: the SHA-256 of the network's file, in hex, then "+" and that of the feature
     transform if there is one. A file from `kaldi-bridge import` has the id of what it was made from.
@@ -509,6 +511,8 @@ class Model(_message.Message):
     """0 if it takes features, not a waveform."""
     precision: _builtins.str
     """"float32", "tf32", "fp16" or "int8"."""
+    frame_subsampling_factor: _builtins.int
+    """What a Setup without one gets."""
     def __init__(
         self,
         *,
@@ -519,10 +523,11 @@ class Model(_message.Message):
         ivector_dim: _builtins.int = ...,
         sample_rate: _builtins.int = ...,
         precision: _builtins.str = ...,
+        frame_subsampling_factor: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "input_dim", b"input_dim", "ivector_dim", b"ivector_dim", "name", b"name", "output_dim", b"output_dim", "precision", b"precision", "sample_rate", b"sample_rate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["frame_subsampling_factor", b"frame_subsampling_factor", "id", b"id", "input_dim", b"input_dim", "ivector_dim", b"ivector_dim", "name", b"name", "output_dim", b"output_dim", "precision", b"precision", "sample_rate", b"sample_rate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
