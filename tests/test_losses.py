@@ -103,7 +103,8 @@ def test_decode_leaves_a_folder_that_is_not_its_own(few, name):
 
 def test_no_output_replaces_an_input(few):
     shell(
-        "copy-feats scp:data/feats.scp ark,scp:f.ark,f.scp; gzip -k f.ark; ln -s f.ark link; ln f.ark hard; cp f.ark iv\n"
+        "copy-feats scp:data/feats.scp ark,scp:f.ark,f.scp; gzip -k f.ark; cp f.ark iv\n"
+        "ln -s f.ark link; ln f.ark hard\n"
         "echo --beam=5 > conf; compute-cmvn-stats ark:f.ark stats; echo cat f.ark > make.sh; echo a 0 > tokens"
     )
     forward = ["nnet-forward", "--feature-transform=exp/final.feature_transform", "exp/final.nnet"]
@@ -184,7 +185,7 @@ def test_a_loopback_port_is_its_owners(options):
         with Client(served.address) as client:
             assert client.model().compute(np.zeros((2, 6))).shape == (2, 5)
         code = (
-            "import os, sys, numpy; from bridge.api import Client\n"
+            "import os, encodings.idna, numpy; from bridge.api import Client\n"
             f"os.setuid({NOBODY})\n"
             f"try: print(Client('{served.address}').model().compute(numpy.zeros((2, 6))).shape)\n"
             "except Exception as error: print(error)"

@@ -14,7 +14,8 @@ forward="nnet-forward --no-softmax=true --prior-scale=1.0 --feature-transform=$t
   --class-frame-counts=exp/ali_train_pdf.counts --use-gpu=no exp/final.nnet"
 scores="$feats $(echo $forward) ark:- ark:- |"
 words="--word-symbol-table=graph/words.txt"
-search="--max-active=7000 --min-active=200 --beam=9 --lattice-beam=3 --acoustic-scale=0.1"
+# The nnet3 model is random, so at a narrow beam its paths would depend on the order of the tokens.
+search="--max-active=7000 --min-active=200 --beam=40 --lattice-beam=3 --acoustic-scale=0.1"
 chunks="--online-ivectors=scp:ivector_online.scp --online-ivector-period=10 --frame-subsampling-factor=3
   --frames-per-chunk=50 --extra-left-context=0 --extra-right-context=0 --extra-left-context-initial=-1
   --extra-right-context-final=-1"
@@ -24,7 +25,8 @@ COMMANDS = {
     "nnet/train.sh, normalisation": 'nnet-forward --print-args=true --use-gpu=yes $transform "$feats" ark:- | '
     "compute-cmvn-stats ark:- - | copy-matrix --binary=false - - | (echo -n 'k '; cat) > out.ark",
     "nnet/train.sh, dimensions": """set +o pipefail; feat-to-dim "$feats nnet-forward $transform ark:- ark:- |" -
-        feat-to-dim "$feats nnet-forward 'nnet-concat $transform \\"transf-to-nnet lda.mat - |\\" - |' ark:- ark:- |" -""",
+        model='nnet-concat exp/final.feature_transform "transf-to-nnet lda.mat - |" - |'
+        feat-to-dim "$feats nnet-forward '$model' ark:- ark:- |" -""",
     "nnet/pretrain_dbn.sh": 'nnet-forward --print-args=false --use-gpu=yes "nnet-concat $transform 1.dbn - |" '
     '"$feats" ark:- | copy-feats ark:- ark:out.ark',
     "nnet/make_priors.sh": 'nnet-forward --use-gpu=optional --feature-transform=$transform exp/final.nnet "$feats" '
@@ -45,8 +47,9 @@ COMMANDS = {
     '--allow-partial=true $words final.mdl graph/HCLG.fst "$feats" "ark:|gzip -c >lat.gz"',
     "nnet3/decode.sh, GPU": "nnet3-latgen-faster-batch --num-threads=2 $chunks --minimize=false $search "
     '--allow-partial=true $words final.mdl graph/HCLG.fst "$feats" "ark:|gzip -c >lat.gz"',
-    "nnet3/align_lats.sh": "nnet3-latgen-faster --acoustic-scale=0.1 $chunks --beam=12 --lattice-beam=2 "
-    '--allow-partial=false --word-determinize=false final.mdl "ark:gunzip -c fsts.gz |" "$feats" "ark:|gzip -c >lat.gz"',
+    "nnet3/align_lats.sh": "nnet3-latgen-faster --acoustic-scale=0.1 $chunks --beam=40 --lattice-beam=2 "
+    '--allow-partial=false --word-determinize=false final.mdl "ark:gunzip -c fsts.gz |" "$feats" '
+    '"ark:|gzip -c >lat.gz"',
     "nnet3/make_denlats.sh": "nnet3-latgen-faster $chunks --minimize=false --determinize-lattice=false "
     "--word-determinize=false --phone-determinize=false $search --allow-partial=true --max-mem=20000000 $words "
     'final.mdl graph/HCLG.fst "$feats" "ark:|lattice-determinize-non-compact --acoustic-scale=0.1 --prune=true '

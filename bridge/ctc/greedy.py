@@ -55,9 +55,8 @@ class Greedy:
 
     def _word(self, group: Sequence[str]) -> str | None:
         text = " ".join(group) if self._has_lexicon else self._letters(group)
-        return self._words.get(text) or (
-            self._words.get(self._alphabet.word_mark + text) if is_unspaced(text[0]) else None
-        )
+        marked = self._alphabet.word_mark + text if is_unspaced(text[0]) else text
+        return self._words.get(text) or self._words.get(marked)
 
     def _groups(self, path: Sequence[int]) -> list[list[str]]:
         """The tokens of each word."""
@@ -74,7 +73,7 @@ class Greedy:
         return [group for each in groups for group in each if group]
 
     def _segment(self, tokens: list[str]) -> list[list[str]]:
-        """Where no mark parts the words: the cut that leaves the fewest tokens outside words, then has the fewest words."""
+        """Where words have no marks: the cut with the fewest tokens outside words, and then the fewest words."""
         best = [(0, 0, 0)]  # for each prefix: tokens left over, words, and where its last group starts
         for end in range(1, len(tokens) + 1):
             starts = [s for s in range(max(end - _LONGEST_WORD, 0), end) if self._word(tokens[s:end])]

@@ -1,8 +1,8 @@
 """The forward pass: extend the trellis, frame by frame.
 
-It prunes by Kaldi's rules, but a frame's cutoff is applied to all of its links alike, so the order of the tokens
-changes nothing. The inner loops avoid branches on costs, which a processor cannot predict: they write every
-result, and then count it or not. Their indices are unsigned, which spares numba's test for negative ones.
+It prunes by Kaldi's rules, including a cutoff that tightens as better arcs are found, starting from the best token.
+The inner loops avoid branches on costs, which a processor cannot predict: they write every result, and then count
+it or not. Their indices are unsigned, which spares numba's test for negative ones.
 """
 
 from enum import IntEnum
@@ -91,8 +91,8 @@ def advance(
             link_end, best = _expand(graph, trellis, active, scores, frame - first_scored, beam, frames[frame])
             if link_end < 0:
                 return frame, Stop.TRELLIS_FULL
-        frames[frame].offset = best
-        token_end = _merge(trellis, work, frames[frame], link_end, beam)
+        frames[frame].offset, frames[frame].first_epsilon = best, link_end
+        token_end = _merge(trellis, work, frames[frame])
         if token_end < 0:
             return frame, Stop.WORKSPACE_FULL
         token_end, link_end, stop = _follow_epsilons(graph, trellis, work, frames[frame], token_end, beam)
@@ -181,7 +181,7 @@ def _expand(
         if end + header.emitting > unsigned(len(links)):
             return signed(-1), best
         index = unsigned(states[token] >> 1) + _ONE + header.epsilons
-        stop, allowance, least = index + header.emitting, best + beam - cost + _ROUNDING, _INFINITY
+        stop, allowance, least = index + header.emitting, best + beam - cost, _INFINITY
         # The arcs are sorted, so after one that even the frame's best score cannot save, none is within the beam.
         while (index < stop) & (arcs[index].weight - highest <= allowance):
             arc, link = arcs[index], links[end]
@@ -214,26 +214,20 @@ def _find_token(trellis: Trellis, slots: Array, first: int, end: int, state: uin
 
 
 @inline
-def _merge(trellis: Trellis, work: Workspace, frame: Any, link_end: int, beam: float32) -> int:
-    """Keep the new links that are within `beam`, and give them their tokens. Returns the tokens' end, or -1."""
+def _merge(trellis: Trellis, work: Workspace, frame: Any) -> int:
+    """Give the frame's emitting links their tokens. Returns the tokens' end, or -1."""
     costs, links, slots = trellis.costs, trellis.links, work.slots
     first = end = unsigned(frame.first_token)
-    kept, last = unsigned(frame.first_link), unsigned(link_end - 1)
-    limit, offset = first + unsigned(len(work.expanded_at)), frame.offset
-    for index in range(unsigned(frame.first_link), unsigned(link_end)):
+    limit, offset, last = first + unsigned(len(work.expanded_at)), frame.offset, unsigned(frame.first_epsilon - 1)
+    for index in range(unsigned(frame.first_link), unsigned(frame.first_epsilon)):
+        if end == limit:
+            return -1
         prefetch(slots, _home_slot(slots, links[min(index + _FETCH_AHEAD, last)].target))
-        link, new = links[index], links[kept]
-        step = link.cost - offset
-        cost = costs[link.source] + step
-        if cost < beam:
-            if end == limit:
-                return -1
-            token = _find_token(trellis, slots, first, end, link.target)
-            end += unsigned(token == end)
-            costs[token] = min(costs[token], cost)
-            new.source, new.target, new.arc, new.cost = link.source, token, link.arc, step
-            kept += _ONE
-    frame.first_epsilon = kept
+        link = links[index]
+        token, step = _find_token(trellis, slots, first, end, link.target), link.cost - offset
+        end += unsigned(token == end)
+        costs[token] = min(costs[token], costs[link.source] + step)
+        link.target, link.cost = token, step
     return signed(end)
 
 
