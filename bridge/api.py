@@ -1,11 +1,11 @@
 """The public Python API; docs/python.md has examples. It imports neither onnx nor onnxruntime."""
 
-from bridge.engine.request import Options, Utterance
+from bridge.client.client import Client
+from bridge.client.remote_model import RemoteModel
 from bridge.errors import BridgeError
+from bridge.forward.request import Options, Utterance
 from bridge.kaldi.readers import RandomAccessTable, read_alignments, read_matrices, read_vectors
 from bridge.kaldi.writers import open_writer
-from bridge.rpc.client import Client
-from bridge.rpc.remote import RemoteModel
 from bridge.training import Corpus, FrameBatch, SequenceBatch
 
 __all__ = [

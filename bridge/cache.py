@@ -45,7 +45,7 @@ def cached_code(name: str, build: Callable[[], bytes]) -> bytes:
 
 @functools.cache
 def _code_digest(pattern: str) -> str:
-    """Changes with the package's source files, so that an upgrade never reuses what older code made."""
+    """A digest of the package's source files, so that an upgrade never reuses what older code made."""
     digest = hashlib.sha256()
     for path in sorted(Path(__file__).parent.glob(pattern)):
         digest.update(path.read_bytes())

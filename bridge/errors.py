@@ -28,6 +28,10 @@ class OutOfMemoryError(InputError):
     """The device has too little memory for a batch."""
 
 
+class ReaderGoneError(InputError):
+    """The process that was reading a pipe has closed it."""
+
+
 class UnknownModelError(BridgeError):
     """The server is up but does not hold the model."""
 
@@ -37,11 +41,12 @@ class ServerError(BridgeError):
 
 
 @contextmanager
-def naming(subject: str) -> Iterator[None]:
+def error_context(subject: str) -> Iterator[None]:
     """Put `subject` (a file, a key) in front of any failure's message."""
     try:
         yield
     except BridgeError as error:
         raise type(error)(f"{subject}: {error}") from None
     except OSError as error:
-        raise InputError(f"{subject}: {error.strerror or error}") from None
+        kind = ReaderGoneError if isinstance(error, BrokenPipeError) else InputError
+        raise kind(f"{subject}: {error.strerror or error}") from None

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from bridge.errors import naming
+from bridge.errors import error_context
 
 _unfinished: set[Path] = set()
 
@@ -25,7 +25,7 @@ def cache_folder() -> Path:
 
 def replace_file(path: Path, content: bytes | memoryview, mode: int = 0o666) -> None:
     """Readers see the old content or the new, never a part."""
-    with naming(f"cannot write {path}"), _staged(path, f".{os.urandom(8).hex()}.partial", mode) as file:
+    with error_context(f"cannot write {path}"), _staged(path, f".{os.urandom(8).hex()}.partial", mode) as file:
         buffered = io.BufferedWriter(file)
         buffered.write(content)
         os.fsync(buffered.detach().fileno())

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bridge.errors import InputError, naming
+from bridge.errors import InputError, error_context
 from bridge.kaldi.objects import Array
 from bridge.kaldi.readers import view_matrices
 from bridge.kaldi.specifiers import is_rspecifier, parse_rspecifier, parse_wspecifier, split_offset, split_range
@@ -26,8 +26,8 @@ Name = str | Path | None
 _MOST_NESTED = 6
 
 
-class Outputs:
-    """The files that a command is about to write."""
+class OutputGuard:
+    """The files that a command is about to write, to be checked against those that it reads."""
 
     def __init__(self, *names: Name) -> None:
         self._existing: dict[tuple[int, int], str] = {}
@@ -62,7 +62,10 @@ class Outputs:
         yield from records
 
     def _check(self, name: str, depth: int) -> None:
-        """Words of a command are tried as every kind of name, so one that is no name must do no harm."""
+        """Refuse an output that `name` reads.
+
+        Words of a command are tried as every kind of name, so one that is no name must do no harm.
+        """
         if depth > _MOST_NESTED:
             return
         if is_rspecifier(name):
@@ -77,14 +80,17 @@ class Outputs:
             self._check_file("/dev/stdin" if name == "-" else split_offset(split_range(name)[0])[0])
 
     def _check_entries(self, rxfilename: str, depth: int) -> None:
-        """An scp that comes through a pipe is taken to be made from the scp files that the pipe names."""
+        """Refuse an output that an scp points into.
+
+        An scp that comes through a pipe is taken to be made from the scp files that the pipe names.
+        """
         is_pipe = rxfilename.endswith("|")
         scripts = [word for word in _words(rxfilename[:-1]) if ".scp" in word] if is_pipe else [rxfilename]
         for script in filter(os.path.isfile, scripts):  # a FIFO can be read only once
-            with naming(script), open(script, "rb") as stream:
+            with error_context(script), open(script, "rb") as stream:
                 for _, line in numbered_lines(stream):
                     key, location = split_key(line)
-                    with naming(f"key {key}"):
+                    with error_context(f"key {key}"):
                         self._check(location, depth + 2)
 
     def _check_file(self, file: str) -> None:
@@ -104,7 +110,7 @@ def _overwrite(file: str) -> InputError:
 
 
 def _identity(file: str) -> tuple[int, int] | None:
-    """Of a regular file, whatever its name."""
+    """A regular file's device and inode; None for anything else."""
     with contextlib.suppress(OSError, ValueError):
         if stat.S_ISREG((status := os.stat(file)).st_mode):
             return status.st_dev, status.st_ino

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bridge.errors import InputError
-from bridge.frames.planning import Budget, sorted_batches
+from bridge.frames.batches import Budget, sorted_batches
 from bridge.kaldi.readers import read_alignments, read_matrices
 
 # What PyTorch's cross-entropy ignores by default.
@@ -16,7 +16,7 @@ PADDING_LABEL = -100
 
 @dataclass(frozen=True)
 class FrameBatch:
-    """N frames."""
+    """A minibatch of N frames."""
 
     features: NDArray[np.float32]
     """[N, D]; with context, [N, W, D], or [N, W * D] if flattened."""
@@ -26,7 +26,7 @@ class FrameBatch:
 
 @dataclass(frozen=True)
 class SequenceBatch:
-    """B utterances. Padding is zeros, labelled PADDING_LABEL."""
+    """A minibatch of B utterances. Padding is zeros, labelled PADDING_LABEL."""
 
     keys: list[str]
     features: NDArray[np.float32]
@@ -45,7 +45,10 @@ class Corpus:
     """
 
     def __init__(self, features: str, alignments: str, *, seed: int = 0) -> None:
-        """Both are rspecifiers. They must have the same keys, in any order, and a label for each frame."""
+        """Read the features and the alignments.
+
+        Both are rspecifiers. They must have the same keys, in any order, and a label for each frame.
+        """
         utterances = sorted(_join(features, alignments), key=lambda utterance: len(utterance[1]))
         self.keys = [key for key, _, _ in utterances]
         self.lengths = np.array([len(labels) for _, _, labels in utterances], np.int64)

@@ -8,13 +8,13 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from bridge.api import BridgeError, Options, Utterance, read_alignments, read_matrices, read_vectors
-from bridge.engine.engine import Engine, Resources
-from bridge.engine.local import LocalModel
+from bridge.engine.engine import Engine, EngineResources
+from bridge.engine.local_model import LocalModel
 from bridge.importer.convert import convert
 from bridge.model.source import open_source
 from bridge.rpc import codec
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
-from bridge.rpc.service import Service
+from bridge.server.service import Service
 
 from support import layer, nnet3, random_table
 
@@ -85,7 +85,7 @@ def requests():
         "input-dim=6 output-dim=2",
     )
     stack = contextlib.ExitStack()
-    engine = stack.enter_context(Engine(Resources(is_shared=True)))
+    engine = stack.enter_context(Engine(EngineResources(is_shared=True)))
     service = Service(engine, [LocalModel(engine, stack.enter_context(open_source(nnet3("served", config))))], 0)
 
     def stream(data, _=stack):

@@ -181,3 +181,14 @@ def processes_in(folder):
     """Every process whose current folder it is, but this one."""
     found = shell(f"find /proc/[0-9]*/cwd -maxdepth 0 -lname '{folder}' 2> /dev/null; true", cwd="/").stdout
     return {int(path.split("/")[2]) for path in found.split()} - {os.getpid()}
+
+
+def snapshot(*folders):
+    files = (path for folder in folders for path in Path(folder).rglob("*") if path.is_file())
+    return {path: path.read_bytes() for path in files}
+
+
+def script(path, text):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(f"#!/bin/bash\n{text}\n")
+    Path(path).chmod(0o755)

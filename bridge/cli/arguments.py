@@ -6,8 +6,6 @@ from collections.abc import Callable
 
 from bridge.cli.main import COMMANDS
 
-BATCH_FRAMES_HELP = "Batch up to this many padded frames, even where batching does not pay"
-
 
 def make_parser(command: str, example: str) -> argparse.ArgumentParser:
     """A parser whose help ends with `example`."""

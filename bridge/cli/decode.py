@@ -1,32 +1,23 @@
 """`kaldi-bridge decode`."""
 
 import argparse
-import logging
 import shlex
-import shutil
-from contextlib import ExitStack
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from bridge.cli.arguments import make_parser, positive
-from bridge.cli.connecting import add_access_arguments
-from bridge.cli.placing import place_model
-from bridge.cli.resources import add_resource_arguments
-from bridge.decode.assembling import Choices, assemble, chosen_file
-from bridge.decode.checks import check_sizes, check_tokens
-from bridge.decode.data import Data
-from bridge.decode.decoding import check_folder, decode
-from bridge.decode.system import Search
-from bridge.dropin.decoder import SEARCH_HELP, SEARCHES, choose_search
-from bridge.errors import InputError
-from bridge.kaldi.programs import use_kaldi
+from bridge.cli.device_arguments import add_resource_arguments, resources_from
+from bridge.cli.server_arguments import add_access_arguments
+from bridge.client.server_choice import ServerChoice
+from bridge.decode.discovery import DecodeOverrides
+from bridge.decode.placement import Compute
+from bridge.decode.run import decode
+from bridge.decode.setup import RecipeBeams
+from bridge.kaldi.options import flag_of
 from bridge.model.device import usable_cores
-from bridge.model.folder import ModelFolder
-from bridge.model.source import open_source
 from bridge.rpc.address import ENVIRONMENT_VARIABLE
-
-log = logging.getLogger(__name__)
+from bridge.search.options import SEARCH_HELP, SEARCHES
 
 _CHUNK_OPTIONS = (
     *("frames_per_chunk", "extra_left_context", "extra_right_context"),
@@ -36,32 +27,10 @@ _CHUNK_OPTIONS = (
 
 def run(argv: list[str]) -> None:
     args = _parser().parse_args(argv[1:])
-    args.decoder = choose_search(args.decoder)
-    use_kaldi()
-    if args.cmd and not shutil.which(args.cmd[0]):
-        raise InputError(f"--cmd {args.cmd[0]}: no such program")
-    experiment = ModelFolder.find(args.model.absolute())
-    if args.srcdir:
-        if not args.srcdir.is_dir():
-            raise InputError(f"{args.srcdir}: no such folder")
-        experiment = replace(experiment, folder=args.srcdir.absolute())
-    named = [args.transition_model, args.class_frame_counts, args.feature_transform, args.data / "text"]
-    check_folder(args.out, [*experiment.parts, *map(Path, filter(None, named))])
-    with ExitStack() as stack:
-        transform = chosen_file(args.feature_transform, experiment.transform)
-        source = stack.enter_context(open_source(experiment.network, transform))
-        system = assemble(experiment, source, _choices(args))
-        waveforms = bool(system.description.sample_rate)
-        data = Data.read(args.data, waveforms=waveforms, cmvn=system.cmvn is not None, ivectors=system.ivectors)
-        check_sizes(system, data)
-        where, precision, reservation = place_model(stack, args, source, system)
-        if not args.trust_tokens:
-            check_tokens(system, data, where)
-        model_id = f"{source.model_id} {precision}"
-        report = decode(system, model_id, data, args.out.absolute(), args.nj, [*args.cmd, *reservation], where)
-    log.info("Decoded %d utterances into %s", len(data.keys), args.out)
-    if report:
-        print(f"{report}\n", end="")
+    servers = ServerChoice(args.server, args.precision, args.tls_ca, args.token_file, args.insecure)
+    compute = Compute(args.nj, args.cmd, servers, resources_from(args))
+    if report := decode(args.model, _overrides(args), args.out, compute, trust_tokens=args.trust_tokens):
+        print(report)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -89,21 +58,21 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("nnet3 models (as for nnet3-compute)").add_argument
     add("--frame-subsampling-factor", type=positive(int), metavar="N")
     for name in _CHUNK_OPTIONS:
-        add(f"--{name.replace('_', '-')}", type=int, metavar="N")
+        add(flag_of(name), type=int, metavar="N")
     add("--looped", action="store_true", default=None)
     add = parser.add_argument_group("search (the defaults are those of Kaldi's recipes for such a model)").add_argument
-    add("--search", dest="decoder", choices=SEARCHES, help=SEARCH_HELP)
-    for name, default in vars(Search()).items():
-        add(f"--{name.replace('_', '-')}", type=positive(type(default)), metavar="X")
+    add("--search", choices=SEARCHES, help=SEARCH_HELP)
+    for name, default in vars(RecipeBeams()).items():
+        add(flag_of(name), type=positive(type(default)), metavar="X")
     return parser
 
 
-def _choices(args: argparse.Namespace) -> Choices:
+def _overrides(args: argparse.Namespace) -> DecodeOverrides:
     def given(*names: str) -> dict[str, Any]:
         return {name: value for name, value in vars(args).items() if name in names and value is not None}
 
-    return Choices(
-        **given(*(field.name for field in fields(Choices))),
-        search=given(*vars(Search())),
+    return DecodeOverrides(
+        **given(*(field.name for field in fields(DecodeOverrides))),
+        beams=given(*vars(RecipeBeams())),
         chunks=given(*_CHUNK_OPTIONS, "looped"),
     )

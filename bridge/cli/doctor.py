@@ -1,32 +1,11 @@
 """`kaldi-bridge doctor`."""
 
-import argparse
 import os
-import re
-import shutil
-import subprocess
-from collections.abc import Callable
-from importlib import metadata
-from pathlib import Path
-from typing import NamedTuple
 
 from bridge.cli.arguments import make_parser
-from bridge.cli.connecting import add_access_arguments, connect
-from bridge.cli.env import SHIMS
-from bridge.errors import BridgeError, ServerError
-from bridge.importer.graph import Graph, floats, make_model, tensor
-from bridge.kaldi import programs
-from bridge.model.device import NoGpuError, choose_device, gpu_name
+from bridge.cli.server_arguments import add_access_arguments, connect
+from bridge.doctor import diagnose
 from bridge.rpc.address import ENVIRONMENT_VARIABLE
-from bridge.rpc.servers import ask
-
-
-class Finding(NamedTuple):
-    """`state` is ok; note, if something optional is missing; or FAIL."""
-
-    state: str
-    text: str
-    remedy: str = ""
 
 
 def run(argv: list[str]) -> int:
@@ -35,96 +14,9 @@ def run(argv: list[str]) -> int:
     add_access_arguments(parser)
     args = parser.parse_args(argv[1:])
 
-    # The names come first, because looking for Kaldi may change PATH.
-    checks: dict[str, Callable[[], Finding]] = {
-        "names": _names,
-        "kaldi": _kaldi,
-        "onnxruntime": _onnxruntime,
-        "gpu": _gpu,
-    }
-    findings = {name: check() for name, check in checks.items()} | {"server": _server(args)}
+    findings = diagnose(lambda: connect(args.server, args), bool(args.server or os.environ.get(ENVIRONMENT_VARIABLE)))
     for name, (state, text, remedy) in findings.items():
-        print(f"{state:<6}{name:<13}{text}" + f"\n{'':<19}remedy: {remedy}" * bool(remedy))
+        print(f"{state:<6}{name:<13}{text}")
+        if remedy:
+            print(f"{'':<19}remedy: {remedy}")
     return any(finding.state == "FAIL" for finding in findings.values())
-
-
-def _names() -> Finding:
-    places = {shim.name: shutil.which(shim.name) for shim in sorted(SHIMS.iterdir())}
-    if not (others := {name: path for name, path in places.items() if not path or Path(path).parent != SHIMS}):
-        return Finding("ok", f"{', '.join(places)} lead to kaldi-bridge")
-    name, path = next(iter(others.items()))
-    remedy = 'make `eval "$(kaldi-bridge env)"` the last line of path.sh, and source that'
-    return Finding("note", f"{name} leads to {path or 'nothing'}, not to kaldi-bridge", remedy)
-
-
-def _kaldi() -> Finding:
-    remedy = "set KALDI_PATH to a built Kaldi, or run `kaldi-bridge install-kaldi DIR` and set it to DIR"
-    try:
-        programs.use_kaldi()
-    except BridgeError as error:
-        return Finding("FAIL", str(error).partition(": set ")[0], remedy)
-    decoder = programs.require("latgen-faster-mapped")
-    said = subprocess.run([decoder, "--no-such-option"], capture_output=True, text=True, errors="replace").stderr
-    if not (version := re.search(r"ERROR \(latgen-faster-mapped(?:\[(.*?)\])?:", said)):
-        return Finding("FAIL", f"{decoder} does not run: {programs.first_error(said)}", remedy)
-    return Finding("ok", f"Kaldi {version[1] or 'of unknown version'} in {Path(decoder).parent}")
-
-
-def _onnxruntime() -> Finding:
-    wheels = {
-        wheel.name: wheel.version
-        for wheel in metadata.distributions()
-        if wheel.name in ("onnxruntime", "onnxruntime-gpu")
-    }
-    remedy = "pip uninstall -y onnxruntime onnxruntime-gpu, then install kaldi-bridge again"
-    found = " and ".join(f"{name} {version}" for name, version in wheels.items())
-    if len(wheels) > 1:
-        return Finding("FAIL", f"{found} are both installed, and overwrite each other", remedy)
-    try:
-        _run_something("cpu")
-    except (ImportError, BridgeError) as error:
-        return Finding("FAIL", str(error), remedy)
-    return Finding("ok", f"{found or 'onnxruntime'} runs on the CPU")
-
-
-def _gpu() -> Finding:
-    try:
-        name = gpu_name(choose_device("cuda"))
-    except NoGpuError as error:
-        remedy = "for a GPU, check `nvidia-smi` and CUDA_VISIBLE_DEVICES; until then the CPU is used"
-        return Finding("note", f"CUDA is not usable: {str(error).partition('but ')[2]}", remedy)
-    try:
-        _run_something("cuda")
-    except (ImportError, BridgeError) as error:
-        return Finding("FAIL", f"{name}: {error}", "install the cuda extra, and an NVIDIA driver for CUDA 13")
-    return Finding("ok", f"{name} runs onnxruntime")
-
-
-def _run_something(device: str) -> None:
-    from bridge.model.session import Session
-
-    g = Graph()
-    g.rename(g.op("MatMul", "x", floats([[2]])), "y")
-    model = make_model(g.finish([tensor("x", 1, 1)], [tensor("y", 1, 1)]))
-    Session(model.SerializeToString(), choose_device(device)).run(["y"], {"x": floats([[1]])})
-
-
-def _server(args: argparse.Namespace) -> Finding:
-    is_named = bool(args.server or os.environ.get(ENVIRONMENT_VARIABLE))
-    remedy = "start `kaldi-bridge serve MODEL`, and run the export line that it prints"
-    try:
-        with connect(args.server, args) as client:
-            answers = ask(client.servers)
-    except BridgeError as error:
-        return Finding("FAIL", str(error), "correct that setting")
-    serving = [
-        f"{s.address} serves {len(a.models)} models on {a.device}" for s, a in answers if not isinstance(a, BridgeError)
-    ]
-    if not is_named:
-        others = f" ({serving[0]}, but jobs are not told of it)" if serving else ""
-        return Finding("note", f"none is named, so each job runs its own model{others}", f"to share one, {remedy}")
-    if errors := [answer for _, answer in answers if isinstance(answer, BridgeError)]:
-        is_down = all(isinstance(error, ServerError) for error in errors)
-        remedy = f"{remedy}; or unset {ENVIRONMENT_VARIABLE}" if is_down else "check --tls-ca and --token-file"
-        return Finding("FAIL", "; ".join(map(str, errors)), remedy)
-    return Finding("ok", "; ".join(serving))

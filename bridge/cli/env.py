@@ -2,11 +2,9 @@
 
 import shlex
 import sys
-from pathlib import Path
 
 from bridge.cli.arguments import make_parser
-
-SHIMS = Path(__file__).parent / "shims"
+from bridge.dropin import SHIMS
 
 
 def run(argv: list[str]) -> None:

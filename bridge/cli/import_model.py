@@ -1,60 +1,40 @@
 """`kaldi-bridge import`."""
 
 import argparse
-import functools
-import logging
-import operator
-import os
 import re
-import stat
-from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
-import numpy as np
-
 from bridge.cli.arguments import make_parser, positive
-from bridge.decode.verifying import TOLERANCE, largest_difference
-from bridge.errors import BridgeError, InputError
-from bridge.files import replace_file
-from bridge.importer.convert import convert
-from bridge.importer.foreign.declared import LAYOUTS, OUTPUT_LAYOUTS
-from bridge.kaldi.objects import open_object
+from bridge.engine.verify import TOLERANCE, largest_difference
+from bridge.errors import BridgeError
+from bridge.importer.foreign.declarations import LAYOUTS, OUTPUT_LAYOUTS
+from bridge.importer.import_file import import_file
+from bridge.kaldi.cmvn import read_global_cmvn
 from bridge.kaldi.tokens import read_tokens
 from bridge.model.description import LengthsForm, WaveformScale
-from bridge.model.folder import ModelFiles
-from bridge.model.settings import Settings
-from bridge.model.source import open_source
-from bridge.overwrites import Outputs
-
-log = logging.getLogger(__name__)
-
-_VARIANCE_FLOOR = 1e-20
+from bridge.model.import_options import ImportOptions
+from bridge.model.source import ModelSource
+from bridge.overwrites import OutputGuard
 
 
 def run(argv: list[str]) -> None:
     args = _parser().parse_args(argv[1:])
-    files = ModelFiles.find(args.model, args.feature_transform)
-    guard = Outputs(args.out)
-    guard.protect(files.network, files.transform, args.tokens, args.global_cmvn)
-    guard.protect(*files.folder.parts if files.folder else [])
-    is_folder = os.path.isdir(args.model)
-    guard.protect(*(path for path in Path(args.model).rglob("*") if path.suffix != ".onnx") if is_folder else [])
-    with open_source(files.network, files.transform) as source:
-        guard.protect(*source.network.data_files)
-        recorded = files.subsampling if is_folder and source.network.format == "nnet3" else 0
-        source = replace(source, settings=_settings(args, args.frame_subsampling_factor or recorded))
-        content = convert(source)
-        if args.verify:
-            difference = largest_difference(source, content)
-            print(f"largest difference from Kaldi: {difference:.3g}")
-            if not difference <= TOLERANCE:
-                raise BridgeError(f"{args.out} is not written: expected a difference of at most {TOLERANCE}")
-    # It holds all that its sources do, so it is no more readable than they are.
-    sources = [*(file.path for file in (source.network, source.transform) if file), *source.network.data_files]
-    modes = (path.stat().st_mode | stat.S_IWUSR for path in sources if path)
-    replace_file(args.out, content, functools.reduce(operator.and_, modes, 0o666))
-    log.info("Imported %s as %s", source.name, args.out)
+
+    def verify(source: ModelSource, content: bytes) -> None:
+        print(f"largest difference from Kaldi: {(difference := largest_difference(source, content)):.3g}")
+        if not difference <= TOLERANCE:
+            raise BridgeError(f"{args.out} is not written: expected a difference of at most {TOLERANCE}")
+
+    OutputGuard(args.out).protect(args.tokens, args.global_cmvn)
+    import_file(args.model, args.feature_transform, _import_options(args), args.out, verify if args.verify else None)
+
+
+def _import_options(args: argparse.Namespace) -> ImportOptions:
+    shift, scale = read_global_cmvn(args.global_cmvn) if args.global_cmvn else ((), ())
+    same_name = {name: value for name, value in vars(args).items() if name in ImportOptions.__dataclass_fields__}
+    same_name["tokens"] = read_tokens(args.tokens) if args.tokens else ()
+    return ImportOptions(**same_name, subsampling=args.frame_subsampling_factor or 0, shift=shift, scale=scale)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -87,19 +67,3 @@ def _offsets(text: str) -> tuple[int, ...]:
     if not (found := re.fullmatch(r"([0-9]{1,4})(?:,([0-9]{1,4}))?", text)):
         raise argparse.ArgumentTypeError(f"expected counts of frames such as 5 or 5,3, got {text}")
     return tuple(range(-int(found[1]), int(found[2] or found[1]) + 1))
-
-
-def _settings(args: argparse.Namespace, factor: int) -> Settings:
-    shift, scale = _read_cmvn(args.global_cmvn) if args.global_cmvn else ((), ())
-    same_name = {name: value for name, value in vars(args).items() if name in Settings.__dataclass_fields__}
-    same_name["tokens"] = read_tokens(args.tokens) if args.tokens else ()
-    return Settings(**same_name, subsampling=factor * (factor > 1), shift=shift, scale=scale)
-
-
-def _read_cmvn(rxfilename: str) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    with open_object(rxfilename) as reader:
-        stats = reader.array(2).astype(np.float64)
-        if len(stats) != 2 or stats.shape[1] < 2 or not np.isfinite(stats).all() or stats[0, -1] <= 0:
-            raise InputError(f"expected CMVN statistics (2 rows, the first ending in a count), found {stats.shape}")
-    mean, square = stats[:, :-1] / stats[0, -1]
-    return tuple((-mean).tolist()), tuple((np.maximum(square - mean**2, _VARIANCE_FLOOR) ** -0.5).tolist())

@@ -26,12 +26,12 @@ def run(argv: list[str]) -> None:
         _, description = prepare(source.for_request(files.subsampling))
         description = description.at_subsampling(files.subsampling, source.name)
         lines = {"model": f"{source.name} ({description.origin})", "id": source.model_id}
-    for label, text in (lines | findings(description)).items():
+    for label, text in (lines | _lines(description)).items():
         print(f"{label:<13}{text}")
 
 
-def findings(d: Description) -> dict[str, str]:
-    """The description in words."""
+def _lines(d: Description) -> dict[str, str]:
+    """A model's description as labelled lines."""
     s = d.signature
     lines = {"input": f"{_axes(s.input, s.input_layout, d.input_dim)}, {s.dtype}"}
     if d.sample_rate:
@@ -56,7 +56,7 @@ def findings(d: Description) -> dict[str, str]:
     if d.priors:
         lines["priors"] = f"{len(d.priors)}, stored"
     if d.tokens:
-        lines["tokens"] = f"{len(d.tokens)}: {' '.join(d.tokens[:8])}{' ...' * (len(d.tokens) > 8)}"
+        lines["tokens"] = f"{len(d.tokens)}: {' '.join(d.tokens[:8])}{' ...' if len(d.tokens) > 8 else ''}"
     if d.transform_digest:
         lines["transform"] = f"included, SHA-256 {d.transform_digest}"
     return lines | {"batching": _BATCHING[d.batching]}

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from bridge.cli.arguments import make_parser
-from bridge.decode.install import install_kaldi
+from bridge.kaldi.install import install_kaldi
 
 
 def run(argv: list[str]) -> None:

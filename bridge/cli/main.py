@@ -86,13 +86,16 @@ def _run(argv: list[str]) -> int:
 
 
 def _exit_at_once(number: int, _: object) -> NoReturn:
-    """An exception raised here could leave one of gRPC's locks held. Pipes' commands end as our ends of them close."""
+    """Handle a signal by exiting, since an exception raised here could leave one of gRPC's locks held.
+
+    The commands of our pipes end as we close them.
+    """
     discard_unfinished()
     os._exit(128 + number)
 
 
 def _unwind(number: int, _: object) -> NoReturn:
-    """End jobs and remove folders on the way out, but do not let that hang."""
+    """Handle a signal by raising, so that jobs are ended and folders removed; but exit if that hangs."""
     signal.signal(signal.SIGALRM, lambda *_: _exit_at_once(number, None))
     signal.alarm(_UNWIND_SECONDS)
     raise SystemExit(128 + number)

@@ -6,10 +6,10 @@ from pathlib import Path
 from bridge.cli.arguments import make_parser
 from bridge.ctc.alphabet import Alphabet
 from bridge.ctc.graph import graph_files, make_graph
-from bridge.errors import naming
+from bridge.errors import error_context
 from bridge.kaldi.programs import use_kaldi
 from bridge.kaldi.tokens import read_tokens
-from bridge.overwrites import Outputs
+from bridge.overwrites import OutputGuard
 
 log = logging.getLogger(__name__)
 
@@ -25,10 +25,10 @@ def run(argv: list[str]) -> None:
     add("--word-mark", metavar="SYMBOL", help="what marks words: ▁, |, ##, @@, ... (default: recognised)")
     args = parser.parse_args(argv[1:])
 
-    Outputs(*graph_files(args.folder)).protect(args.tokens, args.lm, args.lexicon)
+    OutputGuard(*graph_files(args.folder)).protect(args.tokens, args.lm, args.lexicon)
     use_kaldi()
     tokens = read_tokens(args.tokens)
-    with naming(str(args.tokens)):
+    with error_context(str(args.tokens)):
         alphabet = Alphabet.recognise(tokens, args.blank, args.word_mark)
     log.info(
         "The blank is %s, in column %d; the word mark is %r", tokens[alphabet.blank], alphabet.blank, alphabet.word_mark

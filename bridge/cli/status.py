@@ -1,14 +1,13 @@
 """`kaldi-bridge status`."""
 
 import datetime
-import time
 
 from bridge.cli.arguments import make_parser
-from bridge.cli.connecting import add_access_arguments, connect
-from bridge.errors import BridgeError, ServerError
+from bridge.cli.server_arguments import add_access_arguments, connect
+from bridge.client.balancer import wait_for_status
+from bridge.errors import BridgeError
 from bridge.rpc.codec import decode_profile
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
-from bridge.rpc.servers import ask
 
 
 def run(argv: list[str]) -> None:
@@ -18,12 +17,8 @@ def run(argv: list[str]) -> None:
     add_access_arguments(parser)
     args = parser.parse_args(argv[1:])
 
-    deadline = time.monotonic() + args.wait
     with connect(args.server, args) as client:
-        answers = dict(ask(client.servers))
-        while any(isinstance(answer, ServerError) for answer in answers.values()) and time.monotonic() < deadline:
-            time.sleep(0.1)
-            answers = dict(ask(client.servers))
+        answers = wait_for_status(client.servers, args.wait)
     for server in client.servers:
         if not isinstance(status := answers[server], BridgeError):
             print(f"server   {server.address}: serving", *_lines(status), sep="\n")

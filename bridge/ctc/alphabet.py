@@ -25,7 +25,10 @@ def is_unspaced(character: str) -> bool:
 
 @dataclass(frozen=True)
 class Alphabet:
-    """`word_mark` is a token between words, the start of each word's first piece, one of _AFFIXES, or empty."""
+    """A CTC model's tokens, by column.
+
+    `word_mark` is a token between words, the start of each word's first piece, one of _AFFIXES, or empty.
+    """
 
     tokens: tuple[str, ...]
     blank: int
@@ -35,7 +38,7 @@ class Alphabet:
     def recognise(cls, tokens: tuple[str, ...], blank: str | None, word_mark: str | None) -> Self:
         """Find the usual blank and word mark, unless they are given."""
         if blank is None:
-            blank = next((token for usual in _BLANKS for token in tokens if token.lower() == usual), None)
+            blank = next((token for name in _BLANKS for token in tokens if token.lower() == name), None)
         if blank not in tokens:
             wanted = repr(blank) if blank else f"any of {', '.join(_BLANKS)}"
             raise InputError(f"it does not list {wanted}: list the blank too, and name it with --blank")

@@ -4,18 +4,18 @@ import gzip
 import zlib
 from pathlib import Path
 
-from bridge.errors import InputError, naming
+from bridge.errors import InputError, error_context
 from bridge.kaldi.text import numbered_lines, split_words, to_bytes
 
 _NOT_WORDS = ("<s>", "</s>", "<eps>", "<unk>", "#0")
 
 
 def copy_arpa(source: Path, target: Path) -> list[str]:
-    """Returns the model's words, the likeliest first."""
+    """Copy and check an ARPA model. Returns its words, the likeliest first."""
     scores: dict[str, float] = {}
     section = ""
     opener = gzip.open if source.suffix == ".gz" else open
-    with naming(str(source)), opener(source, "rb") as stream, target.open("wb") as out:
+    with error_context(str(source)), opener(source, "rb") as stream, target.open("wb") as out:
         try:
             for number, line in numbered_lines(stream):  # type: ignore[arg-type]
                 if line.startswith("\\"):

@@ -11,7 +11,7 @@ from bridge.ctc.alphabet import Alphabet
 from bridge.ctc.arpa import copy_arpa
 from bridge.ctc.spelling import Spelling, read_lexicon, spell
 from bridge.ctc.transducers import Phones, lexicon
-from bridge.errors import InputError, naming
+from bridge.errors import InputError, error_context
 from bridge.files import scratch_folder
 from bridge.kaldi import programs
 from bridge.kaldi.text import read_lines, split_key, to_bytes, write_lines
@@ -26,7 +26,7 @@ _FILES = (MANIFEST, "words.txt", "spellings.txt", "phones.txt", "phones/word_bou
 
 @dataclass(frozen=True)
 class CtcGraph:
-    """What decoding needs to know beyond Kaldi's own files."""
+    """What decoding needs to know of a CTC graph beyond Kaldi's own files."""
 
     alphabet: Alphabet
     has_lexicon: bool
@@ -35,10 +35,10 @@ class CtcGraph:
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
-        """None if `mkgraph` did not make `folder`."""
+        """Read a graph folder's manifest; None if `mkgraph` did not make the folder."""
         if not (path := folder / MANIFEST).exists():
             return None
-        with naming(str(path)):
+        with error_context(str(path)):
             try:
                 fields = json.loads(path.read_bytes())
                 if (version := fields["format_version"]) != FORMAT_VERSION:
@@ -52,7 +52,7 @@ class CtcGraph:
 
 
 def graph_files(folder: Path) -> list[Path]:
-    """What `make_graph` writes."""
+    """The files that `make_graph` writes."""
     return [folder / name for name in _FILES]
 
 
@@ -67,7 +67,7 @@ def make_graph(alphabet: Alphabet, arpa: Path, lexicon_file: Path | None, folder
         manifest = {"format_version": FORMAT_VERSION, **asdict(alphabet), "has_lexicon": bool(lexicon_file)}
         write_lines(work / MANIFEST, [json.dumps(manifest)])
         write_lines(work / "spellings.txt", (f"{spelling.word} {spelling.text}" for spelling in spellings))
-        with naming(str(arpa)):
+        with error_context(str(arpa)):
             _compile(spellings, Phones(alphabet), work)
         (folder / "HCLG.fst").unlink(missing_ok=True)
         for name in _FILES:

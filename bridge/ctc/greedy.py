@@ -16,7 +16,7 @@ _LONGEST_WORD = 30
 
 
 class Greedy:
-    """A path is the best column of each frame."""
+    """Greedy CTC decoding of paths, which are the best column of each frame."""
 
     def __init__(self, graph: CtcGraph) -> None:
         self._alphabet, self._words = graph.alphabet, graph.words
@@ -35,11 +35,11 @@ class Greedy:
         """Refuse paths that show that the tokens or the blank are not the model's."""
         paths, tokens, blank = list(paths), self._alphabet.tokens, self._alphabet.blank
         columns = Counter(column for path in paths for column in path)
-        usual, count = columns.most_common(1)[0]
+        commonest, count = columns.most_common(1)[0]
         if columns[blank] < _LEAST_BLANK_SHARE * columns.total() < count and columns.total() >= _ENOUGH_TOKENS:
             raise InputError(
                 f"the blank, {tokens[blank]} in column {blank}, wins {columns[blank] / columns.total():.0%} of "
-                f"frames, and {tokens[usual]} in column {usual} wins {count / columns.total():.0%}: "
+                f"frames, and {tokens[commonest]} in column {commonest} wins {count / columns.total():.0%}: "
                 "expected the blank to be common"
             )
         groups = [group for path in paths for group in self._groups(path)]

@@ -38,7 +38,7 @@ def spell(words: Iterable[str], alphabet: Alphabet) -> list[Spelling]:
 
 
 def _cuts(text: str, alphabet: Alphabet, longest: int) -> list[tuple[int, int, int]]:
-    """The arcs from which the end can be reached; none if it cannot be from the start."""
+    """The arcs that cut `text` into tokens and can reach its end; none if it cannot be spelled."""
     arcs, leads_on = [], {len(text)}
     for start in reversed(range(len(text))):
         for end in sorted(leads_on.intersection(range(start + 1, start + longest + 1))):

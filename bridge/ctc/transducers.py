@@ -16,7 +16,7 @@ _POSITIONS = ("begin", "internal", "end", "singleton")
 
 
 class Phones:
-    """Phone ids count from 1. After them come the disambiguation symbols #0, #1, ..."""
+    """The phones of a CTC graph. Phone ids count from 1. After them come the disambiguation symbols #0, #1, ..."""
 
     def __init__(self, alphabet: Alphabet) -> None:
         self.alphabet = alphabet
@@ -25,21 +25,24 @@ class Phones:
         self.ids = {pair: number for number, pair in enumerate(pairs, 1)}
 
     def disambiguation(self, number: int) -> int:
-        """The id of #`number`."""
+        """The id of the disambiguation symbol #`number`."""
         return len(self.ids) + 1 + number
 
     def symbols(self) -> Iterator[str]:
-        """phones.txt"""
+        """The lines of phones.txt."""
         yield "<eps> 0"
         for (column, where), phone in self.ids.items():
             yield f"{self.alphabet.tokens[column].replace(' ', '<space>')}_{where[0].upper()} {phone}"
 
     def word_boundary(self) -> Iterator[str]:
-        """phones/word_boundary.int"""
+        """The lines of phones/word_boundary.int."""
         return (f"{phone} {where}" for (_, where), phone in self.ids.items())
 
     def transition_model(self) -> Iterator[str]:
-        """Phone p has transition-id 2p - 1 for its self-loop and 2p for its exit. Neither costs anything."""
+        """The lines of the transition model.
+
+        Phone p has transition-id 2p - 1 for its self-loop and 2p for its exit. Neither costs anything.
+        """
         yield f"<TransitionModel> <Topology> <TopologyEntry> <ForPhones> {' '.join(map(str, self.ids.values()))}"
         yield "</ForPhones> <State> 0 <PdfClass> 0 <Transition> 0 0.5 <Transition> 1 0.5 </State>"
         yield f"<State> 1 </State> </TopologyEntry> </Topology> <Triples> {len(self.ids)}"
@@ -47,10 +50,12 @@ class Phones:
         yield f"</Triples> <LogProbs> [ {'0 ' * (2 * len(self.ids) + 1)}] </LogProbs> </TransitionModel>"
 
     def topology(self, otherwise: int) -> Iterator[str]:
-        """Phones to transition-ids, in Kaldi's reordered convention: a phone's exit, then its self-loops.
+        """The lines of the transducer H.
 
-        State p is inside phone p. Equal tokens need a blank between them, so they lead nowhere, and
-        every other phone is reached through the failure label `otherwise`. That keeps the size linear.
+        Phones to transition-ids, in Kaldi's reordered convention: a phone's exit, then its self-loops.
+
+        State p is inside phone p. Equal tokens need a blank between them, so they lead nowhere, and every other phone
+        is reached through the failure label `otherwise`. That keeps the size linear.
         """
         blank = self.alphabet.blank
         hub, nowhere = len(self.ids) + 1, len(self.ids) + 2

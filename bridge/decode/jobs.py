@@ -11,15 +11,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bridge import __version__
-from bridge.decode.data import Table
-from bridge.decode.system import System
+from bridge.decode.data_dir import TextTable
+from bridge.decode.placement import Placement
+from bridge.decode.setup import DecodeSetup
 from bridge.kaldi.programs import find_program, pipeline
 from bridge.kaldi.streams import file_of
 from bridge.kaldi.text import write_lines, write_map
+from bridge.model.digests import file_stamp
 
 
 def script_path(out: Path, job: int | str) -> Path:
-    """What a job runs. A launcher is given the text JOB in place of the number."""
+    """The script that a job runs. A launcher is given the text JOB in place of the number."""
     return out / "jobs" / str(job) / "run.sh"
 
 
@@ -30,10 +32,10 @@ def log_path(out: Path, job: int | str) -> Path:
 
 @dataclass(frozen=True)
 class Job:
-    """One share of the data.
+    """A job that decodes one share of the data.
 
-    It works in a folder that belongs to this run alone, and renames it after its fingerprint as its last
-    act. So a straggler from a killed run cannot spoil a later one.
+    It works in a folder that belongs to this run alone, and renames it after its fingerprint as its last act. So a
+    straggler from a killed run cannot spoil a later one.
     """
 
     out: Path
@@ -46,26 +48,26 @@ class Job:
 
     @property
     def working(self) -> Path:
-        """Its tables and outputs while it runs."""
+        """The folder of the job's tables and outputs while it runs."""
         return script_path(self.out, self.number).with_name(f"run-{self.run}")
 
     @property
     def done(self) -> Path:
-        """The same, once every stage has succeeded."""
+        """That folder's name once every stage of the job has succeeded."""
         return self.working.with_name(f"done-{self.fingerprint}")
 
     @property
     def lattices(self) -> Path:
-        """Where its lattices end up."""
+        """The job's lattice file in the decode folder."""
         return self.out / f"lat.{self.number}.gz"
 
     @property
     def result(self) -> Path:
-        """Where its lattices are now, once it has finished."""
+        """Where a finished job's lattices are now."""
         return unpublished if (unpublished := self.done / "lat.gz").exists() else self.lattices
 
     def collect(self) -> bool:
-        """Whether it has finished and its lattices are intact. If they may be, they are moved into place."""
+        """Whether the job has finished and its lattices are intact. With `may_publish`, they are moved into place."""
         # Listing makes NFS look again; it may remember for a minute that a name was not there.
         if self.done not in self.done.parent.glob("done-*"):
             return False
@@ -84,9 +86,7 @@ class Job:
         for other in set(self.done.parent.glob("done-*")) - {self.done}:
             shutil.rmtree(other, ignore_errors=True)
 
-    def prepare(
-        self, system: System, tables: dict[str, Table], forward_options: Sequence[str], *, is_launched: bool
-    ) -> None:
+    def prepare(self, setup: DecodeSetup, tables: dict[str, TextTable], placement: Placement) -> None:
         """Clear what an earlier run left of this job, and write its tables and script."""
         if self.may_publish:
             self.lattices.unlink(missing_ok=True)
@@ -96,12 +96,12 @@ class Job:
         self.working.mkdir(parents=True)
         for name, table in tables.items():
             write_map(self.working / name, table.items())
-        decode = pipeline(system.decode_command(self.working, *forward_options))
-        if is_launched:
+        decode = pipeline(setup.decode_command(self.working, placement.job_options))
+        if placement.launcher:
             # Ending a launcher does not end what it has put on a cluster, so each job watches for its folder to go.
             watch = f"while sleep 1 && kill -0 $me; do [ -d {shlex.quote(str(self.working))} ] || kill $me; done"
             decode = f"{{ me=$BASHPID; ({watch}) > /dev/null 2>&1 & exec {decode}; }}"
-        store = pipeline(*system.storage_commands())
+        store = pipeline(*setup.storage_commands())
         # A launcher may pass on none of the environment. The token itself is never written down.
         settings = [name for name in os.environ if re.fullmatch(r"PATH|KALDI_BRIDGE_(?!TOKEN$)\w+", name)]
         lines = [
@@ -114,29 +114,18 @@ class Job:
         write_lines(script_path(self.out, self.number), lines)
 
 
-def fingerprint(system: System, model_id: str, tables: dict[str, Table]) -> str:
-    """Changes with anything that a job's result depends on. What a pipe reads cannot be known, so never reused."""
+def fingerprint(setup: DecodeSetup, model_id: str, tables: dict[str, TextTable]) -> str:
+    """A digest of all that a job's result depends on. It is random if an scp has pipes, whose input is unknown."""
     names = {file_of(value) for name, table in tables.items() if name.endswith(".scp") for value in table.values()}
     if None in names:
         return os.urandom(8).hex()
-    commands = [system.decode_command(Path()), *system.feature_commands(Path()), *system.storage_commands()]
-    for word in (word for command in commands for word in command):
-        if isinstance(word, Path) or word.startswith(("--config=", "--class-frame-counts=", "--transition-model=")):
-            names.add(str(word) if isinstance(word, Path) else word.partition("=")[2])
-    names.add(find_program("latgen-faster-mapped"))
-    files = {name: _identity(name) for name in sorted(filter(None, names))}
+    commands = [setup.decode_command(Path(), {}), *setup.storage_commands()]
+    names |= {*map(str, setup.input_files), find_program("latgen-faster-mapped")}
+    files = {name: os.path.exists(name) and file_stamp(os.stat(name)) for name in sorted(filter(None, names))}
     facts = [__version__, model_id, [pipeline(command) for command in commands], tables, files]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
 
 
-def _identity(name: str) -> tuple[int, ...]:
-    """The change time is there because, unlike the modification time, no program can set it back."""
-    try:
-        found = os.stat(name)
-    except OSError:
-        return ()
-    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
-
-
 def _size_and_time(path: Path) -> str:
+    """A file's size and modification time. Unlike `file_stamp`, they survive a move."""
     return f"{path.stat().st_size} {path.stat().st_mtime_ns}"

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from bridge.ctc.greedy import Greedy
-from bridge.decode.data import Data
+from bridge.decode.data_dir import DataDir
 from bridge.decode.jobs import Job
-from bridge.decode.system import System
+from bridge.decode.setup import DecodeSetup
 from bridge.files import scratch_folder
 from bridge.kaldi import programs
 from bridge.kaldi.symbols import Symbols
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def read_paths(path: Path) -> dict[str, list[int]]:
-    """A file of `key id id ...` lines."""
+    """Read a file of `key id id ...` lines."""
     return {key: list(map(int, ids.split())) for key, ids in read_map(path, allow_empty=True).items()}
 
 
@@ -27,19 +27,19 @@ def read_transcripts(jobs: Sequence[Job], symbols: Symbols) -> dict[str, str]:
     return {key: " ".join(map(symbols.word, paths[key])) for key in sorted(paths, key=to_bytes)}
 
 
-def write_ctm(system: System, jobs: Sequence[Job], symbols: Symbols, out: Path) -> None:
-    """Time the best path's words. Times without word alignment can be seconds off, so none are written."""
+def write_ctm(setup: DecodeSetup, jobs: Sequence[Job], symbols: Symbols, out: Path) -> None:
+    """Write the best paths' word times. Without word alignment they can be seconds off, so then none are written."""
     aligners = {"word_boundary.int": "lattice-align-words", "align_lexicon.int": "lattice-align-words-lexicon"}
-    places = [system.graph / folder / name for name in aligners for folder in ("phones", "")]
+    places = [setup.graph / folder / name for name in aligners for folder in ("phones", "")]
     if not (path := next(filter(Path.exists, places), None)):
-        log.warning("No CTM: neither %s nor its phones folder has %s", system.graph, " or ".join(aligners))
+        log.warning("No CTM: neither %s nor its phones folder has %s", setup.graph, " or ".join(aligners))
         return
-    scale = system.search.acoustic_scale / system.search.post_decode_acwt
+    scale = setup.beams.acoustic_scale / setup.beams.post_decode_acwt
     text = programs.run(
         ["gunzip", "-c", *(job.result for job in jobs)],
         ["lattice-1best", f"--acoustic-scale={scale}", "ark:-", "ark:-"],
-        [aligners[path.name], path, system.transition_model, "ark:-", "ark:-"],
-        ["nbest-to-ctm", f"--frame-shift={system.frame_shift}", "--precision=3", "ark:-", "-"],
+        [aligners[path.name], path, setup.transition_model, "ark:-", "ark:-"],
+        ["nbest-to-ctm", f"--frame-shift={setup.frame_shift}", "--precision=3", "ark:-", "-"],
         log_file=jobs[0].out / "log" / "ctm.log",
     )
     rows = (line.rstrip(" ").rpartition(" ") for line in text.split("\n") if line)
@@ -47,12 +47,12 @@ def write_ctm(system: System, jobs: Sequence[Job], symbols: Symbols, out: Path) 
 
 
 def write_wer(
-    system: System, data: Data, jobs: Sequence[Job], transcripts: Mapping[str, str], symbols: Symbols, out: Path
+    setup: DecodeSetup, data: DataDir, jobs: Sequence[Job], transcripts: Mapping[str, str], symbols: Symbols, out: Path
 ) -> str:
     """Write and return compute-wer's report, over the utterances that have a reference. CTC adds two lines."""
     greedy = {}
-    if system.ctc:
-        reader = Greedy(system.ctc)
+    if setup.ctc:
+        reader = Greedy(setup.ctc)
         greedy = {k: reader.transcript(p) for job in jobs for k, p in read_paths(job.done / "greedy.int").items()}
         write_map(out / "greedy.txt", greedy.items())
     if data.references is None:
@@ -66,7 +66,7 @@ def write_wer(
         return ""
     # With every reference, the report itself says if some were left out.
     lines = _score(data.references, transcripts)
-    if system.ctc:
+    if setup.ctc:
         unknown = sum(word not in symbols.words for word in words)
         lines.append(f"Greedy WER {_score(data.references, greedy)[0].removeprefix('%WER ')}")
         lines.append(f"Out of vocabulary (OOV) {100 * unknown / len(words):.2f}% [ {unknown} / {len(words)} ]")

@@ -1,1 +1,6 @@
-"""What the commands that stand in for Kaldi's programs are made of."""
+"""The commands that stand in for Kaldi's programs."""
+
+from pathlib import Path
+
+SHIMS = Path(__file__).parent / "shims"
+"""The folder that `kaldi-bridge env` puts first on PATH."""

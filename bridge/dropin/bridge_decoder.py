@@ -10,9 +10,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from bridge.dropin.decoder import Decoder, DecoderOptions
+from bridge.dropin.decoder import Decoder
+from bridge.dropin.options import DecoderOptions
 from bridge.dropin.workers import OrderedWorkers
-from bridge.errors import InputError, naming
+from bridge.errors import InputError, error_context
 from bridge.kaldi.encoding import Encoded, encode_integers
 from bridge.kaldi.log import verbose_level
 from bridge.kaldi.objects import Array
@@ -23,9 +24,9 @@ from bridge.kaldi.writers import open_writer
 from bridge.model.input_file import InputFile
 from bridge.search.beam_search import BeamSearch, BestPath
 from bridge.search.determinize import determinize
-from bridge.search.encoding import encode_lattice
 from bridge.search.graph import Graph
 from bridge.search.graph_files import load_graph, read_graphs
+from bridge.search.lattice_format import encode_lattice
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,10 @@ class _Result:
 def open_bridge_decoder(
     options: DecoderOptions, model: InputFile, graphs: InputFile | str, outputs: Sequence[str]
 ) -> Iterator[Decoder]:
-    """`graphs` is one graph, or the rspecifier of a table. No output is opened until the other inputs are read."""
+    """Open our decoder.
+
+    `graphs` is one graph, or the rspecifier of a table. No output is opened until the other inputs are read.
+    """
     with ExitStack() as stack:
         decoder = _BridgeDecoder(options, model, graphs, outputs, stack)
         yield decoder
@@ -105,16 +109,16 @@ class _BridgeDecoder(Decoder):
         return self._graphs[0] if self.keys is None else self._graphs.popleft()
 
     def _search(self, key: str, graph: Graph, blocks: Iterable[Array]) -> _Result:
-        """Runs on a worker's thread."""
+        """Search one utterance and encode its lattice. It runs on a worker's thread."""
         options, warnings = self._options, []
         if not hasattr(self._per_thread, "search"):
             self._per_thread.search = BeamSearch(self._transitions, options)
         search: BeamSearch = self._per_thread.search
         subject = f"utterance {key}, with {self._graphs_name}"
-        with naming(subject):
+        with error_context(subject):
             search.start(graph)
         for block in blocks:
-            with naming(subject):
+            with error_context(subject):
                 search.advance(block)
         if not search.has_tokens:
             return _Result(key, [f"Failed to decode utterance with id {key}"])
@@ -123,7 +127,7 @@ class _BridgeDecoder(Decoder):
                 reason = "since no final-state reached and --allow-partial=false."
                 return _Result(key, [f"Not producing output for utterance {key} {reason}"])
             warnings.append(f"Outputting partial output for utterance {key} since no final-state reached")
-        with naming(subject):
+        with error_context(subject):
             search.finish()
             path = search.best_path()
             if options.determinize_lattice:
@@ -137,7 +141,7 @@ class _BridgeDecoder(Decoder):
         return _Result(key, warnings, path, encoded)
 
     def _write(self, result: _Result) -> None:
-        """Runs for one result at a time, in order."""
+        """Write and log one result. Results come one at a time, in order."""
         key, path = result.key, result.path
         for warning in result.warnings:
             log.warning("%s", warning)

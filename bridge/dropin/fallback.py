@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import NoReturn
 
 from bridge.errors import UnknownOptionError
-from bridge.kaldi.options import Options, StandardOptions, kaldis_own, parse_command_line
+from bridge.kaldi.options import OptionsT, StandardOptions, flag_of, parse_command_line, without_our_options
 from bridge.kaldi.programs import find_program
 from bridge.kaldi.streams import real_stdout
 from bridge.model.input_file import InputFile
@@ -27,20 +27,25 @@ _AS_IN_KALDI = {"precision": "float32", "use_gpu": "optional"}
 
 
 def hand_over(argv: Sequence[str], options: StandardOptions, files: Iterable[InputFile], reason: Exception) -> NoReturn:
-    """`files` have been opened already, and may have been pipes. If Kaldi cannot do what was asked, raise `reason`."""
+    """Run Kaldi's program in place of this one.
+
+    `files` have been opened already, and may have been pipes. If Kaldi cannot do what was asked, raise `reason`.
+    """
     for field in dataclasses.fields(options):
         value = getattr(options, field.name)
         is_needed = value not in (field.default, _AS_IN_KALDI.get(field.name)) and field.name not in _DISPENSABLE
         if field.metadata["ours"] and is_needed:
-            raise type(reason)(f"{reason}; and Kaldi's {argv[0]} has no --{field.name.replace('_', '-')}")
-    arguments = kaldis_own(type(options), argv[1:])
+            raise type(reason)(f"{reason}; and Kaldi's {argv[0]} has no {flag_of(field.name)}")
+    arguments = without_our_options(type(options), argv[1:])
     for file in files:
         arguments = [_replaced(word, file.name, file.share()) for word in arguments]
     _become_kaldi([argv[0], *arguments], reason)
 
 
-def parse_or_hand_over(cls: type[Options], usage: str, argv: Sequence[str], arity: range) -> tuple[Options, list[str]]:
-    """`parse_command_line`. An option that we lack may be one that the user's version of Kaldi has."""
+def parse_or_hand_over(
+    cls: type[OptionsT], usage: str, argv: Sequence[str], arity: range
+) -> tuple[OptionsT, list[str]]:
+    """Parse a command line. Under `env`, one with an option that we lack goes to Kaldi, whose version may have it."""
     try:
         return parse_command_line(cls, usage, argv, arity)
     except UnknownOptionError as error:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bridge.kaldi.options import StandardOptions
 from bridge.model.folder import ModelFolder
-from bridge.overwrites import Outputs, require_table
+from bridge.overwrites import OutputGuard, require_table
 
 _FILE_OPTIONS = (
     *("config", "feature_transform", "class_frame_counts", "transition_model", "word_symbol_table"),
@@ -17,11 +17,11 @@ _BESIDE_A_GRAPH = ("words.txt", "phones.txt", "word_boundary.int", "phones/word_
 
 def guard_inputs(
     outputs: Sequence[str], model: str, rspecifier: str, args: StandardOptions, graph: str = ""
-) -> Outputs:
+) -> OutputGuard:
     """Refuse `outputs` that would overwrite a command's model, features, graph, or any file that an option names."""
     require_table(rspecifier)
     options = {name: value for name, value in vars(args).items() if isinstance(value, str)}
-    guard = Outputs(*outputs, options.pop("greedy_path", None))
+    guard = OutputGuard(*outputs, options.pop("greedy_path", None))
     guard.protect(model, rspecifier, graph, *(options.get(name) for name in _FILE_OPTIONS))
     if os.path.isfile(model):
         guard.protect(*ModelFolder.find(Path(model)).parts)

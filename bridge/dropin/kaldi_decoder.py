@@ -12,10 +12,12 @@ from typing import IO
 
 import numpy as np
 
-from bridge.dropin.decoder import Decoder, DecoderOptions
-from bridge.errors import BridgeError
+from bridge.dropin.decoder import Decoder
+from bridge.dropin.options import DecoderOptions
+from bridge.errors import BridgeError, ReaderGoneError
 from bridge.kaldi import programs
 from bridge.kaldi.objects import Array
+from bridge.kaldi.options import to_arguments
 from bridge.kaldi.specifiers import is_rspecifier, parse_wspecifier
 from bridge.kaldi.streams import holds_data, real_stdout, write_all
 from bridge.kaldi.text import read_lines, split_key
@@ -36,7 +38,7 @@ class _KaldiDecoder(Decoder):
 
 @contextmanager
 def open_kaldi_decoder(options: DecoderOptions, model: str, graph: str, outputs: Sequence[str]) -> Iterator[Decoder]:
-    """`model` and `graph` are names that a child process can read."""
+    """Start Kaldi's decoder. `model` and `graph` are names that a child process can read."""
     with ExitStack() as stack:
         graph, keys = stack.enter_context(_spooled_graphs(graph)) if is_rspecifier(graph) else (graph, None)
         wspecifiers = [_opened_here(output, stack) for output in outputs]
@@ -46,16 +48,19 @@ def open_kaldi_decoder(options: DecoderOptions, model: str, graph: str, outputs:
 
 
 def _arguments(options: DecoderOptions) -> list[str]:
-    """Only what differs from the defaults, since older Kaldis lack some of the options."""
+    """The options for Kaldi's decoder: only those that differ from the defaults, since older Kaldis lack some."""
     fields = [field for field in dataclasses.fields(DecoderOptions) if not field.metadata["ours"]]
     names = [field.name for field in fields if getattr(options, field.name) != field.default]
     names = [name for name in names if name not in ("config", "print_args")]
     names = [name for name in names if options.num_threads > 1 or not name.startswith("num_threads")]
-    return ["--print-args=false", *(f"--{name.replace('_', '-')}={getattr(options, name)}" for name in names)]
+    return to_arguments({"print_args": False} | {name: getattr(options, name) for name in names})
 
 
 def _opened_here(wspecifier: str, stack: ExitStack) -> str:
-    """Kaldi would take a pipe that fails for one that succeeded, and would empty an old result at once."""
+    """Open an output in this process, and return the wspecifier by which Kaldi's decoder writes to it.
+
+    Kaldi would take a pipe that fails for one that succeeded, and would empty an old result at once.
+    """
     spec = parse_wspecifier(wspecifier) if wspecifier else None
     if not (spec and spec.archive and spec.script is None):
         return wspecifier
@@ -93,11 +98,9 @@ def _run(program: str, before: Sequence[str], after: Sequence[str]) -> Iterator[
     try:
         with FileIO(writing, "w") as pipe, open_writer("ark:-", pipe) as write:
             yield write
-    except BridgeError as error:
-        # Our stream ends inside a matrix, which ends the decoder too. If it went first, it has said why.
-        status = process.wait()
-        if "Broken pipe" in str(error):
-            raise BridgeError(f"{program} exited with status {status}") from None
+    except ReaderGoneError:  # the decoder ended first, and has said why
+        raise BridgeError(f"{program} exited with status {process.wait()}") from None
+    except BridgeError:  # our stream ends inside a matrix, which ends the decoder too
         raise
     except BaseException:
         process.terminate()

@@ -17,7 +17,10 @@ _WAITING_RESULTS = 20
 
 
 class OrderedWorkers(Generic[Result]):
-    """With one thread, all happens in `submit`, and no block is copied."""
+    """A pool of threads whose results are taken in order.
+
+    With one thread, all happens in `submit`, and no block is copied.
+    """
 
     def __init__(self, threads: int, in_flight: int, take: Callable[[Result], None]) -> None:
         """At most `in_flight` utterances are between `submit` and `take`; 0 allows some more than the threads."""
@@ -30,7 +33,10 @@ class OrderedWorkers(Generic[Result]):
         self._is_stopped = False
 
     def submit(self, work: Callable[[Iterable[Array]], Result], blocks: Iterable[Array]) -> None:
-        """Returns once `blocks` have been read. It may raise the failure of an earlier utterance."""
+        """Have `work` done on an utterance's blocks.
+
+        Returns once `blocks` have been read. It may raise the failure of an earlier utterance.
+        """
         if self._threads == 1:
             self._take(work(blocks))
             return
@@ -48,7 +54,7 @@ class OrderedWorkers(Generic[Result]):
             queue.put(is_whole)
 
     def wait(self) -> None:
-        """Until every result has been taken."""
+        """Wait until every result has been taken."""
         while self._takings:
             self._takings.popleft().result()
 
@@ -56,12 +62,15 @@ class OrderedWorkers(Generic[Result]):
         return self
 
     def __exit__(self, *_: object) -> None:
-        """The utterances before a failure are still completed."""
+        """Stop the threads. The utterances before a failure are still completed."""
         for executor in (self._workers, self._taker):
             executor.shutdown()
 
     def _run(self, work: Callable[[Iterable[Array]], Result], queue: "Queue[Array | bool]") -> Result:
-        """The queue ends with whether the utterance is whole. It is emptied in any case, to free its feeder."""
+        """Do one utterance's work on a worker's thread.
+
+        The queue ends with whether the utterance is whole. It is emptied in any case, to free its feeder.
+        """
         end: list[bool] = []
 
         def blocks() -> Iterator[Array]:

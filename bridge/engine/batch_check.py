@@ -6,31 +6,30 @@ length, padding or size, has its extreme members run again alone. If one differs
 
 import contextlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from bridge.engine.pieces import Piece
-from bridge.engine.request import Matrix
+from bridge.engine.scheduler import RunBatch
 from bridge.errors import InputError
+from bridge.forward.request import Matrix
 from bridge.frames.tolerance import agree
 
 log = logging.getLogger(__name__)
 
-Run = Callable[[Sequence[Piece]], list[Matrix]]
-
 
 class BatchCheck:
-    """The record for one model."""
+    """The record of which batches have been checked for one model."""
 
     def __init__(self, name: str) -> None:
         self._name = name
         self.has_failed = False
         self._highest: dict[str, float] = {}
 
-    def run(self, run: Run, batch: Sequence[Piece]) -> list[Matrix]:
-        """What `run` gives for each piece alone."""
+    def run(self, run: RunBatch, batch: Sequence[Piece]) -> list[Matrix]:
+        """Run a batch, with the results that `run` gives for each piece alone."""
         if len(batch) > 1 and not self.has_failed:
             outputs = run(batch)
             records = [(name, value, index) for name, value, index in _extremes(batch) if self._is_new(name, value)]
@@ -64,7 +63,7 @@ def _extremes(batch: Sequence[Piece]) -> list[tuple[str, float, int]]:
     return list(found)
 
 
-def _is_as_alone(run: Run, batch: Sequence[Piece], index: int, output: Matrix) -> bool:
+def _is_as_alone(run: RunBatch, batch: Sequence[Piece], index: int, output: Matrix) -> bool:
     piece, longest = batch[index], max(len(piece.features) for piece in batch)
     (alone,) = run([piece])
     if not agree(output, alone):

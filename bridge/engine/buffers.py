@@ -15,7 +15,7 @@ _SMALLEST_BYTES = 1 << 20
 
 
 class BufferPool:
-    """A buffer comes back by itself, when the last view of it is dropped."""
+    """A pool of pinned host buffers. A buffer comes back by itself, when the last view of it is dropped."""
 
     def __init__(self, device: Device, limit_bytes: int = 2 << 30) -> None:
         self._device, self._room = device, limit_bytes

@@ -6,9 +6,9 @@ from typing import Self
 from bridge.engine.buffers import BufferPool
 from bridge.engine.scheduler import Scheduler
 from bridge.errors import InputError
-from bridge.frames.planning import Budget
+from bridge.frames.batches import Budget
 from bridge.model.description import Description
-from bridge.model.device import CPU, Device, Precision, usable_cores
+from bridge.model.device import CPU, Device, Precision, choose_device, usable_cores
 from bridge.model.session import Session
 
 _PIECE_FRAMES = 2048
@@ -20,10 +20,11 @@ MAX_PIECE_OUTPUT_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
-class Resources:
-    """What an engine may use."""
+class EngineResources:
+    """The device, threads and limits that an engine may use."""
 
-    device: Device = CPU
+    device: Device | str = CPU
+    """A name, such as `auto`, is resolved only when an engine is made."""
     threads: int = 1
     """Capped at the usable cores; 0 means all of them."""
     batch_frames: int = 0
@@ -41,9 +42,10 @@ class Resources:
 class Engine:
     """Opens sessions, sizes the work, and owns the scheduler that runs it."""
 
-    def __init__(self, resources: Resources) -> None:
+    def __init__(self, resources: EngineResources) -> None:
         self._resources = resources
-        self.device, self.precision = resources.device, resources.precision
+        self.device = choose_device(resources.device) if isinstance(resources.device, str) else resources.device
+        self.precision = resources.precision
         if self.precision == "int8" and self.device.optional:
             self.device = CPU
         self.threads = min(resources.threads or usable_cores(), usable_cores())
@@ -66,11 +68,17 @@ class Engine:
         return session
 
     def piece_frames(self, description: Description) -> int:
-        """Longer utterances are cut, where that changes nothing, so that activations and outputs stay small."""
+        """The most frames in a piece.
+
+        Longer utterances are cut, where that changes nothing, so that activations and outputs stay small.
+        """
         return int(min(max(_PIECE_OUTPUT_BYTES / _bytes_a_frame(description), 256), _PIECE_FRAMES))
 
     def window_frames(self, description: Description) -> float:
-        """How far one stream reads ahead. Alone it must fill the batches; on a server, others help."""
+        """The frames that one stream may have in flight.
+
+        How far one stream reads ahead. Alone it must fill the batches; on a server, others help.
+        """
         frames = self.scheduler.budget.frames * (2 if self.buffers else 1)
         if self._resources.is_shared:
             return min(frames, _PIECE_OUTPUT_BYTES / _bytes_a_frame(description))
@@ -80,8 +88,8 @@ class Engine:
         """Refuse what would endanger the other users of a shared engine."""
         if not self._resources.is_shared:
             return
-        usual = MAX_ATTENTION_SECONDS if description.has_attention else MAX_SECONDS
-        if frames / 100 > (limit := self._resources.max_seconds or usual):
+        default = MAX_ATTENTION_SECONDS if description.has_attention else MAX_SECONDS
+        if frames / 100 > (limit := self._resources.max_seconds or default):
             raise InputError(f"it lasts {frames / 100:g} s: expected at most {limit:g} s (see --max-seconds)")
         if (size := piece_frames * _bytes_a_frame(description)) > MAX_PIECE_OUTPUT_BYTES:
             raise InputError(f"it needs {size:.0f} bytes of output at once: expected at most {MAX_PIECE_OUTPUT_BYTES}")

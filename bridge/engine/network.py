@@ -12,27 +12,27 @@ from bridge.allocator import release_free_memory
 from bridge.engine.batch_check import BatchCheck
 from bridge.engine.buffers import BufferPool
 from bridge.engine.engine import Engine
-from bridge.engine.finishing import Steps
 from bridge.engine.pieces import Piece, cut
-from bridge.engine.request import Matrix, Options, Utterance
-from bridge.errors import InputError, naming
+from bridge.engine.postprocess import ScoreSteps
+from bridge.errors import InputError, error_context
+from bridge.forward.request import Matrix, Options, Utterance
 from bridge.importer.prepare import prepare
-from bridge.model.calling import make_feed, stack, unstack
 from bridge.model.description import EXTRA_CONTEXT, IVECTOR, MARGINS
 from bridge.model.source import ModelSource
+from bridge.model.tensor_layout import make_feed, stack, unstack
 
 if TYPE_CHECKING:
-    from bridge.engine.binding import BoundSession
+    from bridge.engine.io_binding import BoundSession
 
 log = logging.getLogger(__name__)
 
 
-class Network:
-    """Runs batches of pieces."""
+class OnnxNetwork:
+    """A loaded ONNX graph, which runs batches of pieces."""
 
     def __init__(self, engine: Engine, source: ModelSource) -> None:
         content, self.description = prepare(source, engine.precision)
-        with naming(source.name):
+        with error_context(source.name):
             self._session = engine.open_session(content)
         del content
         release_free_memory()
@@ -46,16 +46,16 @@ class Network:
         """Whether `run` can apply steps."""
         return self._bound is not None
 
-    def run(self, output: str, steps: Steps, batch: Sequence[Piece]) -> list[Matrix]:
+    def run(self, output: str, steps: ScoreSteps, batch: Sequence[Piece]) -> list[Matrix]:
         """The kept rows of `output` for each piece."""
         run = functools.partial(self._run, output, steps)
         return self._check.run(run, batch) if self.description.origin == "onnx" else run(batch)
 
-    def _run(self, output: str, steps: Steps, batch: Sequence[Piece]) -> list[Matrix]:
+    def _run(self, output: str, steps: ScoreSteps, batch: Sequence[Piece]) -> list[Matrix]:
         description, signature = self.description, self.description.signature
         lengths = [len(piece.features) for piece in batch]
         names = [name for name in (output, signature.output_lengths) if name]
-        with naming(f"with {max(lengths)} {'samples' if description.sample_rate else 'frames'}"):
+        with error_context(f"with {max(lengths)} {'samples' if description.sample_rate else 'frames'}"):
             if self._bound:
                 values, is_pooled = self._bound.run(names, self._feed(batch, lengths), steps)
             else:
@@ -78,7 +78,10 @@ class Network:
         return feed
 
     def _unpadded(self, outputs: list[Matrix], lengths: list[int]) -> list[Matrix]:
-        """The rule for output lengths came from a few trials. If it fails here, the pieces run alone."""
+        """Cut the padding off a batch's outputs.
+
+        The rule for output lengths came from a few trials. If it fails here, the pieces run alone.
+        """
         expected = [self.description.output_frames(length) for length in lengths]
         if max(map(len, outputs)) != max(expected):
             raise InputError("the length of the output is not what probing found")
@@ -86,7 +89,7 @@ class Network:
 
     def _bind(self, buffers: BufferPool, name: str) -> None:
         """Warm the device up, and use the bound path only if it gives what the plain one does."""
-        from bridge.engine.binding import BoundSession
+        from bridge.engine.io_binding import BoundSession
 
         d = self.description
         rng = np.random.default_rng(0)
@@ -94,9 +97,9 @@ class Network:
         ivectors = rng.standard_normal((1, d.ivector_dim), np.float32) if d.ivector_dim else None
         batch = [next(cut(Utterance("", features, ivectors, d.sample_rate), d, Options(), 1, len(features)))]
         try:
-            (plain,) = self.run(d.signature.output, Steps(), batch)
+            (plain,) = self.run(d.signature.output, ScoreSteps(), batch)
             self._bound = BoundSession(self._session, buffers)
-            (bound,) = self.run(d.signature.output, Steps(scale=2), batch)
+            (bound,) = self.run(d.signature.output, ScoreSteps(scale=2), batch)
             if not np.allclose(bound, 2 * plain, rtol=1e-3, atol=1e-3):
                 raise InputError("its results differ")
         except InputError as error:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bridge.engine.request import Matrix, Options, Utterance
 from bridge.errors import InputError
+from bridge.forward.request import Matrix, Options, Utterance
 from bridge.model.description import Chunking, Description
 
 # Kaldi lets online i-vectors end this many frames early.
@@ -17,7 +17,7 @@ _FRAMES_A_SECOND = 100
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """Frames to run, context included."""
+    """Frames of one utterance that are run together, context included."""
 
     features: Matrix
     keep: slice
@@ -36,7 +36,7 @@ def duration_frames(rows: int, sample_rate: int) -> int:
 
 
 def frame_count(utterance: Utterance) -> int:
-    """Its duration in 10 ms frames, even if it is a waveform."""
+    """An utterance's duration in 10 ms frames, even if it is a waveform."""
     return duration_frames(len(utterance.features), utterance.sample_rate)
 
 
@@ -71,7 +71,7 @@ def _scaled(samples: Matrix, description: Description) -> Matrix:
 
 
 def _normalized(features: Matrix, axis: int | None) -> Matrix:
-    """As sherpa-onnx does for a NeMo model."""
+    """Features with zero mean and unit variance along `axis`, as sherpa-onnx makes them for a NeMo model."""
     return np.asarray((features - features.mean(axis, float)) / (features.std(axis, float) + 1e-5), np.float32)
 
 
@@ -85,7 +85,7 @@ def _round_up(value: int, unit: int) -> int:
 
 
 def _windows(features: Matrix, description: Description, step: int, longest: int) -> Iterator[Piece]:
-    """For a graph that gives a row for each frame and treats the edges itself."""
+    """Overlapping pieces for a graph that gives a row for each frame and treats the edges itself."""
     left, right = description.context or (0, 0)
     size = _even_size(len(features), longest, step)
     for start in range(0, len(features), size):
@@ -138,7 +138,7 @@ def _ivector(utterance: Utterance, frame: int, period: int) -> Matrix | None:
 def _looped_ivectors(
     utterance: Utterance, times: np.typing.NDArray[np.int64], chunk_size: int, right: int, period: int
 ) -> Matrix | None:
-    """[T, I]. As in Kaldi's looped decoder, frames get the i-vector that is newest when first used."""
+    """[T, I]: for each frame, the newest i-vector when it is first used, as in Kaldi's looped decoder."""
     if (ivectors := utterance.ivectors) is None:
         return None
     _ivector(utterance, len(utterance.features) - 1, period)

@@ -8,14 +8,14 @@ from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, field, replace
 
 from bridge.engine.pieces import Piece
-from bridge.engine.profile import Profile
-from bridge.engine.request import Matrix
 from bridge.errors import OutOfMemoryError
-from bridge.frames.planning import Budget, next_batch
+from bridge.forward.profile import Profile
+from bridge.forward.request import Matrix
+from bridge.frames.batches import Budget, next_batch
 
 log = logging.getLogger(__name__)
 
-Run = Callable[[Sequence[Piece]], list[Matrix]]
+RunBatch = Callable[[Sequence[Piece]], list[Matrix]]
 
 # Planning looks no further into the queue, so that its cost does not grow with the queue.
 _HORIZON = 512
@@ -24,7 +24,7 @@ _HORIZON = 512
 @dataclass(eq=False)
 class _Task:
     piece: Piece
-    run: Run
+    run: RunBatch
     group: Hashable
     profile: Profile
     since: float = field(default_factory=time.perf_counter)
@@ -45,7 +45,7 @@ class Scheduler:
         for worker in self._workers:
             worker.start()
 
-    def submit(self, pieces: Sequence[Piece], run: Run, group: Hashable, profile: Profile) -> list[Future[Matrix]]:
+    def submit(self, pieces: Sequence[Piece], run: RunBatch, group: Hashable, profile: Profile) -> list[Future[Matrix]]:
         """Queue `pieces`. Within one `group`, any of the `run` functions may be given any of the pieces."""
         tasks = [_Task(piece, run, (group, piece.shape), profile) for piece in pieces]
         with self._changed:

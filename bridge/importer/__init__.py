@@ -1,1 +1,1 @@
-"""Kaldi networks to ONNX, edits to ONNX graphs, and the cache of the results."""
+"""Turn Kaldi networks and exported models into ONNX files of one form."""

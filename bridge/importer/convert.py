@@ -7,22 +7,22 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper
 
-from bridge.errors import InputError, naming
+from bridge.errors import InputError, error_context
 from bridge.importer.edits import prepend
-from bridge.importer.foreign.describing import describe
-from bridge.importer.front import Front
-from bridge.importer.graph import Graph, make_model, tensor
+from bridge.importer.foreign.describe import describe
+from bridge.importer.graph_builder import GraphBuilder, make_model, tensor
+from bridge.importer.input_steps import InputSteps
 from bridge.importer.nnet1.network import in_series, read_network
-from bridge.importer.nnet3.compiling import compile_nnet3
-from bridge.importer.nnet3.reading import read_nnet3
+from bridge.importer.nnet3.compiler import compile_nnet3
+from bridge.importer.nnet3.reader import read_nnet3
 from bridge.model.description import Description, Signature, read_normalization
-from bridge.model.outline import DESCRIPTION_KEY, SEAL_KEY, read_outline, seal
+from bridge.model.onnx_header import DESCRIPTION_KEY, SEAL_KEY, read_onnx_header, seal
 from bridge.model.source import ModelFile, ModelSource
 
 # Protobuf cannot write a message of 2 GiB.
 MAX_MODEL_BYTES = 2_100_000_000
 
-# The settings that only some kinds of model can take, and the options of `import` that set them.
+# The options that only some kinds of model can take, and the options of `import` that set them.
 _ONLY_FOR = {
     "output": ("--output", ("nnet3", "onnx")),
     "subsampling": ("--frame-subsampling-factor", ("nnet3",)),
@@ -40,37 +40,37 @@ Imported = tuple[onnx.ModelProto, Description]
 
 def convert(source: ModelSource) -> bytes:
     """The imported file's content."""
-    file, settings = source.network, source.settings
+    file, options = source.network, source.options
     for name, (flag, formats) in _ONLY_FOR.items():
-        if getattr(settings, name) and (file.description or file.format not in formats):
+        if getattr(options, name) and (file.description or file.format not in formats):
             raise InputError(f"{file.name}: {flag} needs an original {' or '.join(formats)} model")
-    front = Front(source)
+    front = InputSteps(source)
     if file.format == "nnet1":
         model, description = _from_nnet1(file, front)
     else:
         model, description = _behind(front, file, *(_from_nnet3 if file.format == "nnet3" else _from_onnx)(source))
-    if settings.tokens and len(settings.tokens) != description.output_dim:
+    if options.tokens and len(options.tokens) != description.output_dim:
         raise InputError(
-            f"there are {len(settings.tokens)} tokens, but {file.name} has {description.output_dim} outputs"
+            f"there are {len(options.tokens)} tokens, but {file.name} has {description.output_dim} outputs"
         )
     description = replace(
         description,
-        tokens=settings.tokens or description.tokens,
-        frame_shift=settings.frame_shift or description.frame_shift,
+        tokens=options.tokens or description.tokens,
+        frame_shift=options.frame_shift or description.frame_shift,
         network_digest=source.network_digest,
         transform_digest=source.transform_digest,
     )
     return _sealed(model, description)
 
 
-def _from_nnet1(file: ModelFile, front: Front) -> Imported:
+def _from_nnet1(file: ModelFile, front: InputSteps) -> Imported:
     with file.reading_kaldi() as reader:
         network = read_network(reader)
         if not network.layers:
             raise InputError("expected a network with at least one component")
     before = front.before(network.input_dim)
     *hidden, last = layers = before.layers + network.layers
-    g = Graph()
+    g = GraphBuilder()
     before_last = in_series(hidden).emit(g, "input")
     outputs = [g.rename(last.emit(g, before_last), "output")]
     if last.is_softmax:
@@ -93,7 +93,7 @@ def _from_nnet1(file: ModelFile, front: Front) -> Imported:
 
 def _from_nnet3(source: ModelSource) -> Imported:
     with source.network.reading_kaldi() as reader:
-        return compile_nnet3(read_nnet3(reader), source.settings)
+        return compile_nnet3(read_nnet3(reader), source.options)
 
 
 def _from_onnx(source: ModelSource) -> Imported:
@@ -107,13 +107,13 @@ def _from_onnx(source: ModelSource) -> Imported:
         except (DecodeError, ValueError, onnx.checker.ValidationError) as error:
             raise InputError(f"cannot read it as an ONNX model: {error}") from None
         if file.description is None:
-            return model, describe(model, source.settings)
+            return model, describe(model, source.options)
     # Whatever edited an imported file, a quantiser say, may have made utterances depend on their neighbours.
     return model, file.description if file.is_sealed else replace(file.description, batching="alone")
 
 
 def _load_weights(model: onnx.ModelProto, file: ModelFile) -> None:
-    """From the data files that `file` has found and checked. onnx's own loader refuses any that is a link."""
+    """Load the weights from the data files that `file` has checked. onnx's own loader refuses any that is a link."""
     for weights in filter(external_data_helper.uses_external_data, external_data_helper._get_all_tensors(model)):
         place = external_data_helper.ExternalDataInfo(weights)
         with (path := file.data_paths[place.location]).open("rb") as data:
@@ -125,11 +125,11 @@ def _load_weights(model: onnx.ModelProto, file: ModelFile) -> None:
         del weights.external_data[:]
 
 
-def _behind(front: Front, file: ModelFile, model: onnx.ModelProto, description: Description) -> Imported:
+def _behind(front: InputSteps, file: ModelFile, model: onnx.ModelProto, description: Description) -> Imported:
     before = front.before(description.input_dim)
     if not before.layers:
         return model, description
-    with naming(file.name):
+    with error_context(file.name):
         if description.sample_rate or description.chunking:
             raise InputError("a waveform or nnet3 model cannot take a feature transform, splicing or CMVN")
         if read_normalization({entry.key: entry.value for entry in model.metadata_props}):
@@ -148,5 +148,5 @@ def _sealed(model: onnx.ModelProto, description: Description) -> bytes:
     content = model.SerializeToString()
     file = io.BytesIO(content)
     # Protobuf merges messages that follow one another, so the seal is added without writing all again.
-    entry = onnx.StringStringEntryProto(key=SEAL_KEY, value=seal(file, read_outline(file)))
+    entry = onnx.StringStringEntryProto(key=SEAL_KEY, value=seal(file, read_onnx_header(file)))
     return content + onnx.ModelProto(metadata_props=[entry]).SerializeToString()

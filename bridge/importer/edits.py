@@ -4,13 +4,13 @@ import onnx
 from onnx import version_converter
 
 from bridge.errors import InputError
-from bridge.importer.graph import Graph, ints
+from bridge.importer.graph_builder import GraphBuilder, ints
 from bridge.importer.nnet1.layer import Layer
 from bridge.model.description import Signature
 
 # Operators that move values about without changing them.
 _RESHAPING = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
-# From here on, the operators that `Graph` emits have the same form.
+# From here on, the operators that `GraphBuilder` emits have the same form.
 _OLDEST_OPSET = 13
 _PREFIX = "kaldi_bridge/"
 
@@ -51,7 +51,7 @@ def prepend(model: onnx.ModelProto, signature: Signature, layer: Layer, input_di
     model = upgraded(model)
     graph, layout = model.graph, signature.input_layout
     declared = next(value for value in graph.input if value.name == signature.input).type.tensor_type
-    g = Graph(f"{_PREFIX}{len(graph.node)}/")
+    g = GraphBuilder(f"{_PREFIX}{len(graph.node)}/")
     x = g.op("Cast", signature.input, to=onnx.TensorProto.FLOAT)
     if "B" not in layout:
         x, layout = g.op("Unsqueeze", x, ints(0)), "B" + layout
@@ -78,7 +78,7 @@ def opset_of(model: onnx.ModelProto) -> int:
 
 
 def upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The model at versions that what `Graph` emits can be added to."""
+    """The model at versions that what `GraphBuilder` emits can be added to."""
     if (opset := opset_of(model)) < _OLDEST_OPSET:
         try:
             model = version_converter.convert_version(model, _OLDEST_OPSET)

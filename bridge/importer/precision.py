@@ -10,7 +10,7 @@ from onnx import numpy_helper
 
 from bridge.errors import InputError
 from bridge.importer.edits import opset_of, upgraded
-from bridge.importer.graph import Graph, floats, ints
+from bridge.importer.graph_builder import GraphBuilder, floats, ints
 from bridge.model.device import Precision
 
 _CONTRIB = "com.microsoft"
@@ -19,7 +19,7 @@ _LARGEST_WEIGHT = 63
 # Below this, conversions cost more than they save. It also leaves most input layers exact.
 _SMALLEST_SIDE = 64
 
-Change = Callable[[Graph, str, NDArray[np.float32]], str]
+Change = Callable[[GraphBuilder, str, NDArray[np.float32]], str]
 
 
 def lower_precision(content: bytes, precision: Precision) -> bytes:
@@ -59,7 +59,7 @@ def _rewrite(
         node = graph.node[index]
         if (weights := _weights(node, constants)) is None or min(weights.shape) < least:
             continue
-        g = Graph(f"{prefix}{index}/")
+        g = GraphBuilder(f"{prefix}{index}/")
         y = change(g, node.input[0], weights)
         g.rename(g.op("Add", y, node.input[2]) if any(node.input[2:]) else y, node.output[0])
         del graph.node[index]
@@ -80,12 +80,12 @@ def _weights(node: onnx.NodeProto, constants: dict[str, onnx.TensorProto]) -> ND
     return weights.T if given.get("transB") else weights
 
 
-def _fp16(g: Graph, x: str, weights: NDArray[np.float32]) -> str:
+def _fp16(g: GraphBuilder, x: str, weights: NDArray[np.float32]) -> str:
     half = g.op("MatMul", g.op("Cast", x, to=onnx.TensorProto.FLOAT16), weights.astype(np.float16))
     return g.op("Cast", half, to=onnx.TensorProto.FLOAT)
 
 
-def _int8(g: Graph, x: str, weights: NDArray[np.float32], opset: int) -> str:
+def _int8(g: GraphBuilder, x: str, weights: NDArray[np.float32], opset: int) -> str:
     """Each frame has a scale of its own. onnxruntime's dynamic quantisation has one for the whole batch."""
     scales = np.maximum(np.abs(weights).max(axis=0), 1e-30) / _LARGEST_WEIGHT
     codes, zero = np.rint(weights / scales).astype(np.int8), np.array(128, np.uint8)
@@ -98,5 +98,5 @@ def _int8(g: Graph, x: str, weights: NDArray[np.float32], opset: int) -> str:
     return g.op("Reshape", g.op("Mul", product, g.op("Unsqueeze", steps, ints(1))), shape)
 
 
-def _along_rows(g: Graph, kind: str, x: str, opset: int) -> str:
+def _along_rows(g: GraphBuilder, kind: str, x: str, opset: int) -> str:
     return g.op(kind, x, ints(1), keepdims=0) if opset >= 18 else g.op(kind, x, axes=[1], keepdims=0)

@@ -5,11 +5,11 @@ import logging
 from dataclasses import replace
 
 from bridge.cache import cached_model
-from bridge.errors import naming
+from bridge.errors import error_context
 from bridge.model.description import Description, read_normalization
 from bridge.model.device import Precision
-from bridge.model.outline import DESCRIPTION_KEY, read_outline
-from bridge.model.settings import Settings
+from bridge.model.import_options import ImportOptions
+from bridge.model.onnx_header import DESCRIPTION_KEY, read_onnx_header
 from bridge.model.source import ModelSource
 
 log = logging.getLogger(__name__)
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 def prepare(source: ModelSource, precision: Precision = "float32") -> tuple[bytes, Description]:
     """The content of the imported file for `source`, and its description. Only a cache miss imports onnx."""
     file, is_lowered = source.network, precision in ("int8", "fp16")
-    is_ready = file.is_sealed and not source.transform and source.settings == Settings()
+    is_ready = file.is_sealed and not source.transform and source.options == ImportOptions()
 
     def imported() -> bytes:
         if is_ready:
@@ -33,7 +33,7 @@ def prepare(source: ModelSource, precision: Precision = "float32") -> tuple[byte
         from bridge.importer.precision import lower_precision
 
         content = imported()
-        with naming(source.name):
+        with error_context(source.name):
             return lower_precision(content, precision)
 
     name = f"{file.digest} {source.model_id}"
@@ -41,8 +41,8 @@ def prepare(source: ModelSource, precision: Precision = "float32") -> tuple[byte
         content = cached_model(f"{name} {precision}", lowered)
     else:
         content = imported() if is_ready else cached_model(name, imported)
-    metadata = read_outline(io.BytesIO(content)).metadata
-    with naming(source.name):
+    metadata = read_onnx_header(io.BytesIO(content)).metadata
+    with error_context(source.name):
         description = Description.from_json(metadata[DESCRIPTION_KEY])
         return content, replace(
             description, normalization="" if description.sample_rate else read_normalization(metadata)

@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Sequence
 
-from bridge.importer.graph import Graph, floats, ints, tensor
+from bridge.importer.graph_builder import GraphBuilder, floats, ints, tensor
 from bridge.kaldi.objects import Array
 
-Step = Callable[[Graph, list[str], list[str]], tuple[list[str], list[str]]]
+Step = Callable[[GraphBuilder, list[str], list[str]], tuple[list[str], list[str]]]
 
 
-def scan(g: Graph, step: Step, state_dims: Sequence[int], inputs: Sequence[str], *, backward: bool) -> list[str]:
+def scan(g: GraphBuilder, step: Step, state_dims: Sequence[int], inputs: Sequence[str], *, backward: bool) -> list[str]:
     """Run `step(body, states, frames) -> (states, outputs)` over [B, T, D] `inputs`, from zero states.
 
     The step sees [B, 1, D] values. The first input must have the full batch; others may have a batch of 1.
     """
-    body = Graph(g.name("loop") + "/")
+    body = GraphBuilder(g.name("loop") + "/")
     states = [body.name("state") for _ in state_dims]
     frames = [body.name("frame") for _ in inputs]
     next_states, outputs = step(body, states, frames)
@@ -36,7 +36,7 @@ def scan(g: Graph, step: Step, state_dims: Sequence[int], inputs: Sequence[str],
 
 
 def lstm_step(
-    g: Graph,
+    g: GraphBuilder,
     gates: Sequence[str],
     last_cell: str,
     peepholes: Sequence[Array] | Array,

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bridge.errors import InputError, naming
+from bridge.errors import InputError, error_context
 from bridge.kaldi.compressed import read_compressed
 from bridge.kaldi.streams import open_input
 from bridge.kaldi.text import to_text
@@ -207,7 +207,7 @@ class ObjectReader:
 @contextmanager
 def open_object(rxfilename: str | Path) -> Iterator[ObjectReader]:
     """Open a file that holds one object; failures name the file."""
-    with naming(str(rxfilename)), open_input(rxfilename) as stream:
+    with error_context(str(rxfilename)), open_input(rxfilename) as stream:
         yield start_object(stream)
 
 

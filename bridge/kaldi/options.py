@@ -5,11 +5,11 @@ import fnmatch
 import math
 import shlex
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-from bridge.errors import InputError, UnknownOptionError, naming
+from bridge.errors import InputError, UnknownOptionError, error_context
 from bridge.kaldi.log import set_verbosity
 from bridge.kaldi.text import read_lines
 
@@ -27,7 +27,7 @@ def option(default: T, doc: str, *, ours: bool = False) -> T:
 class StandardOptions:
     """The options that every Kaldi program has."""
 
-    # Options of Kaldi's that steer only its own computation: they are accepted and have no effect.
+    # OptionsT of Kaldi's that steer only its own computation: they are accepted and have no effect.
     IGNORED: ClassVar[tuple[str, ...]] = ()
 
     config: str = option("", "Configuration file to read (this option may be repeated)")
@@ -36,10 +36,12 @@ class StandardOptions:
     verbose: int = option(0, "Verbose level (higher->more logging)")
 
 
-Options = TypeVar("Options", bound=StandardOptions)
+OptionsT = TypeVar("OptionsT", bound=StandardOptions)
 
 
-def parse_command_line(cls: type[Options], usage: str, argv: Sequence[str], arity: range) -> tuple[Options, list[str]]:
+def parse_command_line(
+    cls: type[OptionsT], usage: str, argv: Sequence[str], arity: range
+) -> tuple[OptionsT, list[str]]:
     """Parse `argv` (program name first) and act on the standard options, as a Kaldi program does."""
     options, positionals = parse_arguments(cls, argv[1:])
     if options.help:
@@ -55,7 +57,7 @@ def parse_command_line(cls: type[Options], usage: str, argv: Sequence[str], arit
     return options, positionals
 
 
-def parse_arguments(cls: type[Options], arguments: Sequence[str]) -> tuple[Options, list[str]]:
+def parse_arguments(cls: type[OptionsT], arguments: Sequence[str]) -> tuple[OptionsT, list[str]]:
     """The options, with config files read first so that the command line beats them, and the rest."""
     count = next((i for i, word in enumerate(arguments) if word == "--" or not word.startswith("--")), len(arguments))
     positionals = list(arguments[count:])
@@ -66,10 +68,22 @@ def parse_arguments(cls: type[Options], arguments: Sequence[str]) -> tuple[Optio
     return cls(**{name: value for name, value in configured + given if name}), positionals
 
 
-def kaldis_own(cls: type[Options], arguments: Sequence[str]) -> list[str]:
+def without_our_options(cls: type[OptionsT], arguments: Sequence[str]) -> list[str]:
     """`arguments` without the options that Kaldi's program lacks."""
     ours = {field.name for field in dataclasses.fields(cls) if field.metadata["ours"]}
     return [word for word in arguments if not word.startswith("--") or _field_name(word) not in ours]
+
+
+def flag_of(name: str) -> str:
+    """How the option for a field is spelled."""
+    return f"--{name.replace('_', '-')}"
+
+
+def to_arguments(options: Mapping[str, object]) -> list[str]:
+    """A command line's words for options given by field name. None is an empty value."""
+    words = {True: "true", False: "false", None: ""}
+    texts = {name: words[value] if isinstance(value, bool | None) else value for name, value in options.items()}
+    return [f"{flag_of(name)}={text}" for name, text in texts.items()]
 
 
 def _field_name(word: str) -> str:
@@ -83,15 +97,15 @@ def config_lines(path: Path) -> Iterator[tuple[int, str]]:
             yield number, line
 
 
-def _read_config(cls: type[Options], path: str) -> Iterator[tuple[str, Any]]:
+def _read_config(cls: type[OptionsT], path: str) -> Iterator[tuple[str, Any]]:
     for number, line in config_lines(Path(path)):
-        with naming(f"{path}: line {number}"):
+        with error_context(f"{path}: line {number}"):
             if not line.startswith("--"):
                 raise InputError(f"expected --name=value, found {line!r}")
             yield _parse_option(cls, line)
 
 
-def _parse_option(cls: type[Options], word: str) -> tuple[str, Any]:
+def _parse_option(cls: type[OptionsT], word: str) -> tuple[str, Any]:
     name, (_, equals, value) = _field_name(word), word.partition("=")
     if any(fnmatch.fnmatch(name.replace("_", "-"), pattern) for pattern in cls.IGNORED):
         return "", None
@@ -124,7 +138,7 @@ _TYPES: dict[type, tuple[str, str, Callable[[str], Any]]] = {
 }
 
 
-def _usage(cls: type[Options], usage: str) -> str:
+def _usage(cls: type[OptionsT], usage: str) -> str:
     def describe(field: dataclasses.Field[Any]) -> str:
         kind = _TYPES[type(field.default)][0]
         default = f'"{field.default or ""}"' if kind == "string" else str(field.default).lower()

@@ -31,6 +31,14 @@ exit $status
 """
 
 
+class NoKaldiError(BridgeError):
+    """Kaldi's programs cannot be found."""
+
+    def __init__(self, problem: str, remedy: str = "") -> None:
+        super().__init__(problem + remedy)
+        self.problem = problem
+
+
 def program_folders(root: Path) -> list[Path]:
     """Where a Kaldi source tree or install prefix has its programs."""
     folders = [root / "bin", *sorted(root.glob("src/*bin")), root / "tools/openfst/bin"]
@@ -47,22 +55,20 @@ def use_kaldi() -> None:
             os.environ["PATH"] = os.pathsep.join([folders, *os.get_exec_path()])
             return
         if variable == "KALDI_PATH":
-            raise InputError(f"KALDI_PATH is {root}: expected a built Kaldi, with {_DECODER} in bin or src/bin")
+            raise NoKaldiError(f"KALDI_PATH is {root}: expected a built Kaldi, with {_DECODER} in bin or src/bin")
     if not find_program(_DECODER):
-        raise InputError(
-            f"Kaldi's {_DECODER} is not on PATH: set KALDI_PATH to your Kaldi, "
-            "or get one with `kaldi-bridge install-kaldi DIR`"
-        )
+        remedy = ": set KALDI_PATH to your Kaldi, or get one with `kaldi-bridge install-kaldi DIR`"
+        raise NoKaldiError(f"Kaldi's {_DECODER} is not on PATH", remedy)
 
 
 def find_program(name: str) -> str | None:
     """Kaldi's own program, passing over the stand-ins that `env` puts first on PATH."""
-    folders = [folder for folder in os.get_exec_path() if not Path(folder).match("bridge/cli/shims")]
+    folders = [folder for folder in os.get_exec_path() if not Path(folder).match("bridge/dropin/shims")]
     return shutil.which(name, path=os.pathsep.join(folders))
 
 
 def require(name: str) -> str:
-    """`find_program`, or an error. PATH comes first, since a recipe's path.sh has chosen its Kaldi."""
+    """The path of one of Kaldi's own programs, or an error. PATH comes first, since path.sh has chosen its Kaldi."""
     if not find_program(name):
         use_kaldi()
     if not (program := find_program(name)):

@@ -10,7 +10,7 @@ from typing import Self, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from bridge.errors import InputError, naming
+from bridge.errors import InputError, error_context
 from bridge.kaldi.objects import ALIGNMENT, Array, ObjectReader
 from bridge.kaldi.records import Fetcher, read_key, read_value
 from bridge.kaldi.specifiers import Rspecifier, parse_rspecifier
@@ -20,15 +20,15 @@ from bridge.kaldi.text import numbered_lines, read_map, split_key, to_bytes
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Table = Generator[tuple[str, Array], None, None]
+ArrayTable = Generator[tuple[str, Array], None, None]
 
 
-def read_matrices(rspecifier: str, dtype: DTypeLike = np.float32) -> Table:
+def read_matrices(rspecifier: str, dtype: DTypeLike = np.float32) -> ArrayTable:
     """Stream a table's (key, matrix) pairs."""
     return _copy_arrays(parse_rspecifier(rspecifier), 2, dtype)
 
 
-def view_matrices(rspecifier: str) -> Table:
+def view_matrices(rspecifier: str) -> ArrayTable:
     """`read_matrices`, but what is stored as float32 is not copied, and so may be read-only."""
     for key, value in _read_arrays(parse_rspecifier(rspecifier), 2):
         yield key, value if value.dtype == np.float32 else _own(value, np.float32)
@@ -38,19 +38,19 @@ def read_objects(rspecifier: str, read: Callable[[ObjectReader], T]) -> Generato
     """Stream a table of objects that have no binary marker of Kaldi's, such as FSTs."""
 
     def fetch(location: str) -> T:
-        with naming(location), open_input(location) as stream:
+        with error_context(location), open_input(location) as stream:
             return read(ObjectReader(stream))
 
     spec = parse_rspecifier(rspecifier)
     return _read_table(spec, read, fetch)
 
 
-def read_vectors(rspecifier: str, dtype: DTypeLike = np.float32) -> Table:
+def read_vectors(rspecifier: str, dtype: DTypeLike = np.float32) -> ArrayTable:
     """Stream a table's (key, vector) pairs."""
     return _copy_arrays(parse_rspecifier(rspecifier), 1, dtype)
 
 
-def read_alignments(rspecifier: str) -> Table:
+def read_alignments(rspecifier: str) -> ArrayTable:
     """Stream a table's (key, int32 vector) pairs."""
     return _copy_arrays(parse_rspecifier(rspecifier), ALIGNMENT, np.int32)
 
@@ -80,7 +80,7 @@ class RandomAccessTable:
             self._read_up_to(key)
         found = self._seen.pop(key, None) if self._spec.once else self._seen.get(key)
         if isinstance(found, str):
-            with forgiving(self._spec), naming(f"{self._spec.rxfilename}: key {key}"):
+            with permissive_reading(self._spec), error_context(f"{self._spec.rxfilename}: key {key}"):
                 return _own(self._fetcher.fetch(found), self._dtype)
             return None
         return None if found is None else _own(found, self._dtype)
@@ -116,12 +116,12 @@ class RandomAccessTable:
                 self._seen[found] = location or value
 
 
-def _copy_arrays(spec: Rspecifier, ndim: int, dtype: DTypeLike) -> Table:
+def _copy_arrays(spec: Rspecifier, ndim: int, dtype: DTypeLike) -> ArrayTable:
     for key, value in _read_arrays(spec, ndim):
         yield key, _own(value, dtype)
 
 
-def _read_arrays(spec: Rspecifier, ndim: int) -> Table:
+def _read_arrays(spec: Rspecifier, ndim: int) -> ArrayTable:
     with Fetcher(ndim) as fetcher:
         yield from _read_table(spec, functools.partial(read_value, ndim=ndim), fetcher.fetch)
 
@@ -129,7 +129,10 @@ def _read_arrays(spec: Rspecifier, ndim: int) -> Table:
 def _read_table(
     spec: Rspecifier, read: Callable[[ObjectReader], T], fetch: Callable[[str], T]
 ) -> Generator[tuple[str, T], None, None]:
-    """`read` takes an archive's next object, and `fetch` the one at an scp's location."""
+    """Stream a table's keys and objects.
+
+    `read` takes an archive's next object, and `fetch` the one at an scp's location.
+    """
     if spec.is_script:
         yield from _read_script(spec, fetch)
     else:
@@ -142,23 +145,23 @@ def _read_archive(
 ) -> Generator[tuple[str, str | None, T], None, None]:
     """Each record's key, its location if it can be read again, and its value."""
     name = spec.rxfilename
-    with naming(name or "-"), open_input(name) as stream, forgiving(spec):
+    with error_context(name or "-"), open_input(name) as stream, permissive_reading(spec):
         reader = ObjectReader(stream)
         reader.skip_byte_order_mark()
         is_file = is_file_name(name) and Path(name).is_file()
         while (key := read_key(reader)) is not None:
             location = f"{name}:{stream.tell()}" if is_file else None
-            with naming(f"key {key}"):
+            with error_context(f"key {key}"):
                 value = read(reader)
             yield key, location, value
 
 
 def _read_script(spec: Rspecifier, fetch: Callable[[str], T]) -> Iterator[tuple[str, T]]:
-    with naming(spec.rxfilename or "-"), open_input(spec.rxfilename) as stream:
+    with error_context(spec.rxfilename or "-"), open_input(spec.rxfilename) as stream:
         for number, line in numbered_lines(stream):
             key, location = split_key(line)
             value = None
-            with forgiving(spec), naming(f"line {number}: key {key}"):
+            with permissive_reading(spec), error_context(f"line {number}: key {key}"):
                 if not location:
                     raise InputError("expected a file or a pipe after the key")
                 value = fetch(location)
@@ -167,7 +170,7 @@ def _read_script(spec: Rspecifier, fetch: Callable[[str], T]) -> Iterator[tuple[
 
 
 @contextmanager
-def forgiving(spec: Rspecifier) -> Iterator[None]:
+def permissive_reading(spec: Rspecifier) -> Iterator[None]:
     """In permissive mode, turn a failure to read into a warning."""
     try:
         yield
@@ -178,6 +181,6 @@ def forgiving(spec: Rspecifier) -> Iterator[None]:
 
 
 def _own(value: Array, dtype: DTypeLike) -> Array:
-    """A writable copy. Doubles beyond float32 become inf, as in Kaldi."""
+    """A writable copy of an array. Doubles beyond float32 become inf, as in Kaldi."""
     with np.errstate(all="ignore"):
         return np.array(value, dtype)

@@ -4,7 +4,7 @@ import re
 from contextlib import ExitStack
 from pathlib import Path
 
-from bridge.errors import InputError, naming
+from bridge.errors import InputError, error_context
 from bridge.kaldi.objects import Array, ObjectReader, start_object
 from bridge.kaldi.specifiers import parse_range, split_offset, split_range
 from bridge.kaldi.streams import open_input
@@ -49,7 +49,7 @@ class Fetcher(ExitStack):
     def fetch(self, location: str) -> Array:
         """The object at `file`, `file:offset` or `command |`, cut to its `[range]` if it has one."""
         rxfilename, range_text = split_range(location)
-        with naming(location):
+        with error_context(location):
             if range_text is None:
                 return self._read(rxfilename)
             if not self._whole or self._whole[0] != rxfilename:

@@ -97,7 +97,7 @@ def can_stage(wxfilename: str) -> bool:
 
 
 def widen_pipe(stream: io.FileIO) -> None:
-    """Fewer switches between writer and reader. It is no wider, since a user's pipes share a quota of 64 MiB."""
+    """Enlarge a pipe's buffer, for fewer switches between its ends; but a user's pipes share a quota of 64 MiB."""
     with suppress(OSError, AttributeError):  # not a pipe, or not Linux
         fcntl.fcntl(stream, fcntl.F_SETPIPE_SZ, 1 << 18)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, TypeVar
 
-from bridge.errors import InputError, naming
+from bridge.errors import InputError, error_context
 from bridge.files import replace_file
 from bridge.kaldi.streams import open_input
 
@@ -41,7 +41,7 @@ def numbered_lines(stream: IO[bytes]) -> Iterator[tuple[int, str]]:
 
 def read_lines(rxfilename: str | Path) -> list[tuple[int, str]]:
     """All the `numbered_lines` of a file or pipe."""
-    with naming(str(rxfilename)), open_input(rxfilename) as stream:
+    with error_context(str(rxfilename)), open_input(rxfilename) as stream:
         return list(numbered_lines(stream))
 
 
@@ -57,7 +57,7 @@ def split_words(line: str) -> list[str]:
 
 
 def read_map(rxfilename: str | Path, *, allow_empty: bool = False) -> dict[str, str]:
-    """A file of `key value...` lines, in which no key may repeat."""
+    """Read a file of `key value...` lines, in which no key may repeat."""
     entries: dict[str, str] = {}
     for number, line in read_lines(rxfilename):
         key, value = split_key(line)
@@ -70,7 +70,7 @@ def read_map(rxfilename: str | Path, *, allow_empty: bool = False) -> dict[str, 
 
 
 def read_number(path: Path, kind: type[Number]) -> Number:
-    """A file that holds one number above 0."""
+    """Read a file that holds one number above 0."""
     text = " ".join(line for _, line in read_lines(path))
     with contextlib.suppress(ValueError):
         if 0 < (number := kind(text)) < math.inf:

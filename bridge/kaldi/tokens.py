@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from bridge.errors import InputError, naming
+from bridge.errors import InputError, error_context
 from bridge.kaldi.text import read_lines, split_words
 
 
@@ -28,7 +28,7 @@ def read_tokens(path: Path) -> tuple[str, ...]:
 
 
 def _json_entries(path: Path) -> Iterator[tuple[str, str, int]]:
-    with naming(str(path)):
+    with error_context(str(path)):
         try:
             table = json.loads(path.read_bytes())
         except (ValueError, RecursionError) as error:
@@ -39,7 +39,7 @@ def _json_entries(path: Path) -> Iterator[tuple[str, str, int]]:
 
 
 def _line_entries(path: Path) -> Iterator[tuple[str, str, int]]:
-    """A line with an id alone, or with a space alone, is the space."""
+    """Each line's place, symbol and id. A line with an id alone, or with a space alone, is the space."""
     lines = read_lines(path)
     if all(len(split_words(line)) == 1 for _, line in lines):
         raw = path.read_text("utf-8-sig", "surrogateescape").split("\n")

@@ -14,7 +14,7 @@ Hmm = list[list[int]]
 
 @dataclass(frozen=True, eq=False)
 class TransitionModel:
-    """Arrays of int32, indexed by transition-id. Index 0 stands for epsilon."""
+    """A transition model, as arrays of int32 indexed by transition-id. Index 0 stands for epsilon."""
 
     pdfs: Array
     entered_phones: Array

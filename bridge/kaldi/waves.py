@@ -10,9 +10,9 @@ import numpy as np
 import soundfile
 from numpy.typing import NDArray
 
-from bridge.errors import InputError, naming
+from bridge.errors import InputError, error_context
 from bridge.kaldi.objects import ObjectReader
-from bridge.kaldi.readers import forgiving
+from bridge.kaldi.readers import permissive_reading
 from bridge.kaldi.records import read_key
 from bridge.kaldi.specifiers import parse_rspecifier, split_offset
 from bridge.kaldi.streams import is_file_name, open_input
@@ -25,7 +25,7 @@ _OVERSHOOT_SECONDS = 0.5
 
 
 class Wave(NamedTuple):
-    """[samples, channels], between -1 and 1."""
+    """A recording: [samples, channels] between -1 and 1, and their rate in Hz."""
 
     samples: NDArray[np.float32]
     rate: int
@@ -37,10 +37,10 @@ def read_waves(rspecifier: str, segments: str = "") -> Iterator[tuple[str, Wave]
     if not spec.is_script:
         if segments:
             raise InputError(f"{rspecifier}: segments need an scp of recordings, not an archive")
-        with naming(spec.rxfilename), open_input(spec.rxfilename) as stream, forgiving(spec):
+        with error_context(spec.rxfilename), open_input(spec.rxfilename) as stream, permissive_reading(spec):
             reader = ObjectReader(stream)
             while (key := read_key(reader)) is not None:
-                with naming(f"key {key}"):
+                with error_context(f"key {key}"):
                     wave = _mono(_decode(_read_record(reader)), None)
                 yield key, wave
         return
@@ -49,7 +49,7 @@ def read_waves(rspecifier: str, segments: str = "") -> Iterator[tuple[str, Wave]
     loaded: dict[str, Wave] = {}
     for key, line in parts.items():
         part = None
-        with forgiving(spec), naming(f"{segments or spec.rxfilename}: key {key}"):
+        with permissive_reading(spec), error_context(f"{segments or spec.rxfilename}: key {key}"):
             recording, start, end, channel = _parse_segment(line)
             if recording not in locations:
                 raise InputError(f"{spec.rxfilename} has no recording {recording}")
@@ -71,7 +71,7 @@ def _parse_segment(line: str) -> tuple[str, float, float, int | None]:
 
 
 def _load(location: str) -> Wave:
-    with naming(location):
+    with error_context(location):
         with open_input(location) as stream:
             in_archive = split_offset(location)[1] is not None
             content = _read_record(ObjectReader(stream)) if in_archive else stream.read()
@@ -83,7 +83,10 @@ def _load(location: str) -> Wave:
 
 
 def _with_true_size(content: bytes) -> bytes:
-    """libsndfile takes a WAV header's size of 0 at its word. As in Kaldi, it means the rest of the data."""
+    """A WAV file whose header gives its true size.
+
+    libsndfile takes a WAV header's size of 0 at its word. As in Kaldi, it means the rest of the data.
+    """
     at = 12
     while content.startswith(b"RIFF") and at + 8 <= len(content):
         name, size = struct.unpack_from("<4sI", content, at)

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass
 from typing import Any
 
-from bridge.errors import InputError, naming
+from bridge.errors import InputError, error_context
 from bridge.kaldi.encoding import Encoded, encode, encode_rows
 from bridge.kaldi.objects import MAX_WORD_BYTES, Array
 from bridge.kaldi.records import is_key
@@ -25,11 +25,11 @@ class Write:
     """Writes any object, which must be encoded as `binary` says."""
 
     def __call__(self, key: str, array: Array) -> None:
-        """A matrix or a vector."""
+        """Write a matrix or a vector."""
         self.encoded(key, encode(array, binary=self.binary))
 
     def rows(self, key: str, shape: tuple[int, int], blocks: Iterable[Array]) -> None:
-        """A float32 matrix, a block of rows at a time."""
+        """Write a float32 matrix, a block of rows at a time."""
         self.encoded(key, encode_rows(shape, blocks, binary=self.binary))
 
 
@@ -52,26 +52,27 @@ class Destination(ExitStack):
     def __init__(self, wxfilename: str, stream: io.FileIO | None = None, *, is_staged: bool | None = None) -> None:
         super().__init__()
         self._subject = f"cannot write to {'stdout' if wxfilename in ('', '-') else wxfilename}"
-        with naming(self._subject):
+        with error_context(self._subject):
             self.stream = stream or self.enter_context(open_output(wxfilename, is_staged=is_staged))
         widen_pipe(self.stream)
 
     def write(self, *parts: bytes | memoryview) -> None:
-        with naming(self._subject):
+        with error_context(self._subject):
             write_all(self.stream, *parts)
 
     def __exit__(self, *failure: Any) -> bool | None:
-        with naming(self._subject) if failure[0] is None else nullcontext():
+        with error_context(self._subject) if failure[0] is None else nullcontext():
             return super().__exit__(*failure)
 
 
 @contextmanager
 def _write_archive(spec: Wspecifier, name: str, stream: io.FileIO | None) -> Iterator[Write]:
-    """Kaldi's readers take an end between records, or inside a key, for success.
+    """Write an archive that is incomplete until the block ends.
 
-    So each record's last byte is held back, and goes out with the next record's key and head in one
-    write, which is short enough to be atomic on a pipe. However this process ends, its stream then
-    ends inside a record.
+    Kaldi's readers take an end between records, or inside a key, for success.
+
+    So each record's last byte is held back, and goes out with the next record's key and head in one write, which is
+    short enough to be atomic on a pipe. However this process ends, its stream then ends inside a record.
     """
     held, position = b"", 0
     waiting_entry = b""

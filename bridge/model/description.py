@@ -99,7 +99,7 @@ class Description:
 
     @property
     def ivector_dim(self) -> int:
-        """0 if the model takes no i-vector."""
+        """The size of the model's i-vector; 0 if it takes none."""
         return self.chunking.ivector_dim if self.chunking else 0
 
     def row_step(self, factor: int, model: str) -> int:
@@ -110,7 +110,7 @@ class Description:
         return max(factor // own, 1)
 
     def at_subsampling(self, factor: int, model: str) -> Self:
-        """As the model's users see it once rows are dropped for `factor`; 0 leaves it as it is."""
+        """This description with the rows dropped that a subsampling of `factor` drops; 0 leaves it as it is."""
         step = self.row_step(factor or 1, model)
         return dataclasses.replace(self, subsampling=self.subsampling * step, frame_shift=self.frame_shift * step)
 
@@ -123,7 +123,7 @@ class Description:
         return self.frame_shift or self.subsampling * (1 / self.sample_rate if self.sample_rate else input_shift)
 
     def to_json(self) -> str:
-        """The stored form."""
+        """The description as it is stored in an imported file."""
         fields = {name: value for name, value in dataclasses.asdict(self).items() if name != "normalization"}
         return json.dumps({"format_version": FORMAT_VERSION, **fields})
 

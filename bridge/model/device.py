@@ -20,7 +20,7 @@ _PORTABLE = 1
 
 @dataclass(frozen=True)
 class Device:
-    """Where sessions run."""
+    """The CPU or a GPU."""
 
     gpu: int | None = None
     optional: bool = False
@@ -53,7 +53,7 @@ def choose_device(name: str, *, wait: bool = False) -> Device:
         return Device(_claim_gpu(int(found[1]) if found[1] else None, wait), optional=name == "auto")
     except NoGpuError as error:
         if name != "auto":
-            raise NoGpuError(f"a GPU was asked for, but {error}") from None
+            raise NoGpuError(f"a GPU was asked for, but {error}") from error
         log.info("Using the CPU, because %s", error)
         return CPU
 
@@ -70,7 +70,7 @@ def cuda_driver() -> ctypes.CDLL:
 
 
 def gpu_name(device: Device) -> str:
-    """What the driver calls it."""
+    """A GPU's number, and the name that the driver gives it."""
     driver, handle, name = cuda_driver(), ctypes.c_int(), ctypes.create_string_buffer(256)
     driver.cuDeviceGet(ctypes.byref(handle), device.gpu)
     driver.cuDeviceGetName(name, len(name), handle)

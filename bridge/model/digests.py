@@ -15,17 +15,21 @@ _SETTLED_SECONDS = 2
 _KEPT = 256
 
 
-def stamp(files: Sequence[os.stat_result]) -> str | None:
-    """Text that changes whenever one of the files does; None if they are too new to tell, or too small to matter."""
+def file_stamp(file: os.stat_result) -> str:
+    """Text that changes whenever a file does. No program can set its change time back, as it can the other times."""
+    return f"{file.st_ino}:{file.st_size}:{file.st_mtime_ns}:{file.st_ctime_ns}"
+
+
+def digest_key(files: Sequence[os.stat_result]) -> str | None:
+    """What to cache some files' digest under; None if they are too new to tell a change, or too small to matter."""
     is_settled = all(time.time() - file.st_ctime > _SETTLED_SECONDS for file in files)
     if not is_settled or sum(file.st_size for file in files) < _LEAST_BYTES:
         return None
-    # No program can set the change time back, as it can the modification time.
-    return repr([(file.st_dev, file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns) for file in files])
+    return " ".join(map(file_stamp, files))
 
 
-def remembered(what: str, key: str | None, compute: Callable[[], str]) -> str:
-    """The SHA-256, in hex, that `compute` gives for the files whose `stamp` is `key`."""
+def cached_digest(what: str, key: str | None, compute: Callable[[], str]) -> str:
+    """The SHA-256, in hex, that `compute` gives for the files whose `digest_key` is `key`."""
     if key is None:
         return compute()
     folder = cache_folder() / "digests"

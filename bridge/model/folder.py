@@ -28,7 +28,7 @@ class ModelFolder:
     """A network and the folder that says how to use it."""
 
     network: Path
-    folder: Path
+    path: Path
 
     @classmethod
     def find(cls, model: Path) -> Self:
@@ -44,14 +44,14 @@ class ModelFolder:
 
     def file(self, *names: str) -> Path | None:
         """The first of `names` that the folder has."""
-        return next((self.folder / name for name in names if (self.folder / name).exists()), None)
+        return next((self.path / name for name in names if (self.path / name).exists()), None)
 
     @property
     def parts(self) -> list[Path]:
         """The network, and every file beside it that a Kaldi recipe may have made for it."""
         kaldi_networks = [name for name in _NETWORKS if not name.endswith(".onnx")]
         names = (*kaldi_networks, _TRANSFORM, *_COUNTS, _SUBSAMPLING, *_SETTINGS, *_OTHER_PARTS)
-        return [self.network, *(self.folder / name for name in names)]
+        return [self.network, *(self.path / name for name in names)]
 
     @property
     def transform(self) -> Path | None:
@@ -79,7 +79,7 @@ class ModelFolder:
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """What a command's MODEL stands for."""
+    """The network, transform and folder that a command's MODEL argument stands for."""
 
     network: str | Path
     transform: str | Path | None
@@ -103,6 +103,6 @@ class ModelFiles:
 
 
 def _has_network(path: Path) -> bool:
-    """final.mdl may hold only a transition model, or GMMs."""
+    """Whether a final.mdl holds an nnet3 network, and not just a transition model or GMMs."""
     with path.open("rb") as file:
         return path.stat().st_size > 0 and mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ).find(b"<Nnet3>") >= 0

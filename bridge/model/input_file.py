@@ -10,10 +10,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, cast
 
-from bridge.errors import InputError, naming
+from bridge.errors import InputError, error_context
 from bridge.kaldi.objects import ObjectReader, start_object
 from bridge.kaldi.streams import is_file_name, open_input
-from bridge.model.digests import remembered, stamp
+from bridge.model.digests import cached_digest, digest_key
 
 
 class InputFile:
@@ -25,35 +25,35 @@ class InputFile:
         self.path = Path(rxfilename) if is_path and Path(rxfilename).is_file() else None
         self.data_files: list[Path] = []
         """Other files that count as part of its content."""
-        self._stamp: str | None = None
+        self._key: str | None = None
         self._known_digest = ""
-        with naming(self.name):
+        with error_context(self.name):
             self._file = stack.enter_context(self.path.open("rb") if self.path else _spool(rxfilename))
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """The content's size in bytes."""
         return os.fstat(self._file.fileno()).st_size
 
     def take_digest(self) -> str:
         """The SHA-256 of the content. From now on, reading other content is an error."""
-        self._stamp = self._take_stamp()
-        self._known_digest = remembered("content", self._stamp, self._digest)
+        self._key = self._take_key()
+        self._known_digest = cached_digest("content", self._key, self._digest)
         return self._known_digest
 
     @contextmanager
     def reading(self) -> Iterator[io.BufferedReader]:
-        """The content from its start."""
-        with naming(self.name):
+        """A stream of the content from its start."""
+        with error_context(self.name):
             self._file.seek(0)
             yield cast(io.BufferedReader, self._file)
-            may_differ = self._known_digest and (self._stamp is None or self._stamp != self._take_stamp())
+            may_differ = self._known_digest and (self._key is None or self._key != self._take_key())
             if may_differ and self._digest() != self._known_digest:
                 raise InputError("the file changed while it was in use")
 
     @contextmanager
     def reading_kaldi(self) -> Iterator[ObjectReader]:
-        """`reading`, as a Kaldi object."""
+        """A reader for the Kaldi object that the content holds."""
         with self.reading() as stream:
             try:
                 yield start_object(stream)
@@ -75,8 +75,8 @@ class InputFile:
         os.set_inheritable(self._file.fileno(), True)
         return f"/dev/fd/{self._file.fileno()}"
 
-    def _take_stamp(self) -> str | None:
-        return stamp([os.fstat(self._file.fileno()), *map(os.stat, self.data_files)]) if self.path else None
+    def _take_key(self) -> str | None:
+        return digest_key([os.fstat(self._file.fileno()), *map(os.stat, self.data_files)]) if self.path else None
 
     def _digest(self) -> str:
         self._file.seek(0)

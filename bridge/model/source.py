@@ -9,12 +9,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from bridge.errors import InputError, naming
+from bridge.errors import InputError, error_context
 from bridge.model.description import Description
-from bridge.model.digests import remembered
+from bridge.model.digests import cached_digest
+from bridge.model.import_options import ImportOptions
 from bridge.model.input_file import InputFile
-from bridge.model.outline import DESCRIPTION_KEY, SEAL_KEY, Outline, read_outline, seal
-from bridge.model.settings import Settings
+from bridge.model.onnx_header import DESCRIPTION_KEY, SEAL_KEY, OnnxHeader, read_onnx_header, seal
 
 _KALDI_START = re.compile(rb"(?:\xef\xbb\xbf)?(?:\0B)?\s*<(/?\w+)>")
 
@@ -28,14 +28,14 @@ class ModelFile(InputFile):
         self.data_paths: dict[str, Path] = {}
         """The file for each name by which an ONNX model refers to its weights."""
         self.is_sealed = self.has_transition_model = False
-        with naming(self.name):
+        with error_context(self.name):
             self.format = self._format()
-            outline = self._read_outline() if self.format == "onnx" else Outline()
+            header = self._read_header() if self.format == "onnx" else OnnxHeader()
             self.digest = self.take_digest()
-            if DESCRIPTION_KEY in outline.metadata:
-                self.description = Description.from_json(outline.metadata[DESCRIPTION_KEY])
-                found = remembered("seal", self._stamp, lambda: seal(self._file, outline))
-                self.is_sealed = outline.metadata.get(SEAL_KEY) == found
+            if DESCRIPTION_KEY in header.metadata:
+                self.description = Description.from_json(header.metadata[DESCRIPTION_KEY])
+                found = cached_digest("seal", self._key, lambda: seal(self._file, header))
+                self.is_sealed = header.metadata.get(SEAL_KEY) == found
 
     def _format(self) -> Literal["nnet1", "nnet3", "onnx"]:
         self._file.seek(0)
@@ -45,18 +45,21 @@ class ModelFile(InputFile):
         self.has_transition_model = found[1] == b"TransitionModel"
         return "nnet3" if found[1] in (b"Nnet3", b"TransitionModel") else "nnet1"
 
-    def _read_outline(self) -> Outline:
-        outline = read_outline(self._file)
-        for name in sorted(outline.data_files):
+    def _read_header(self) -> OnnxHeader:
+        header = read_onnx_header(self._file)
+        for name in sorted(header.data_files):
             if not self.path:
                 raise InputError(f"its weights are in {name}, so it must be given as a file, not a pipe")
             self.data_paths[name] = _find_data(self.path, name)
             self.data_files.append(self.data_paths[name])
-        return outline
+        return header
 
 
 def _find_data(model: Path, name: str) -> Path:
-    """A link may lead to where the model's own file leads, as in Hugging Face's cache, but nowhere else."""
+    """Find one of an ONNX model's data files.
+
+    A link may lead to where the model's own file leads, as in Hugging Face's cache, but nowhere else.
+    """
     folders = [model.parent.resolve(), model.resolve().parent]
     outside = InputError(f"its weights are in {name}: expected a file inside the model's folder")
     if Path(name).is_absolute() or ".." in Path(name).parts:
@@ -74,21 +77,24 @@ class ModelSource:
 
     network: ModelFile
     transform: ModelFile | None
-    settings: Settings = field(default_factory=Settings)
+    options: ImportOptions = field(default_factory=ImportOptions)
 
     @property
     def name(self) -> str:
-        """The files, for messages."""
+        """The names of the model's files, for messages."""
         return self.network.name + (f" with {self.transform.name}" if self.transform else "")
 
     @property
     def network_digest(self) -> str:
-        """An imported file goes by the name of its source, for as long as nothing else has edited it."""
+        """The digest that names the network.
+
+        An imported file goes by the name of its source, for as long as nothing else has edited it.
+        """
         imported = self.network.description
         digest = imported.network_digest if imported and self.network.is_sealed else self.network.digest
-        if self.settings == Settings():
+        if self.options == ImportOptions():
             return digest
-        chosen = {name: value for name, value in vars(self.settings).items() if value}
+        chosen = {name: value for name, value in vars(self.options).items() if value}
         return hashlib.sha256(json.dumps([digest, chosen], sort_keys=True).encode()).hexdigest()
 
     @property
@@ -97,11 +103,14 @@ class ModelSource:
         return self.network.description.origin if self.network.description else self.network.format
 
     def for_request(self, subsampling: int, *, looped: bool = False) -> "ModelSource":
-        """An nnet3 network is compiled for the usual factors; for others, rows of one of those are dropped."""
+        """The source to load for a request. An nnet3 network is compiled for a factor of 2, 3 or 4, or none.
+
+        For another factor, rows of one of those are dropped.
+        """
         if self.network.format != "nnet3":
             return self
         factor = next((choice for choice in (4, 3, 2) if subsampling and subsampling % choice == 0), 0)
-        return replace(self, settings=replace(self.settings, subsampling=factor, looped=looped))
+        return replace(self, options=replace(self.options, subsampling=factor, looped=looped))
 
     @property
     def transform_digest(self) -> str:

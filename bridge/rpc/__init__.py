@@ -1,1 +1,1 @@
-"""The gRPC service: generated stubs, array codec, client and server."""
+"""What the server and the client share: messages, addresses, credentials and shared memory."""

@@ -49,7 +49,10 @@ Address = UnixAddress | TcpAddress
 
 
 def parse_address(text: str) -> Address:
-    """A relative socket path is made absolute, if that fits, so that it can be exported."""
+    """Parse `unix:PATH` or `HOST:PORT`.
+
+    A relative socket path is made absolute, if that fits, so that it can be exported.
+    """
     if found := re.fullmatch(r"unix:(?://)?([^,]+)", text):
         for path in (Path(found[1]).absolute(), Path(found[1])):
             if "," not in str(path) and len(os.fsencode(path)) <= _MAX_SOCKET_PATH_BYTES:

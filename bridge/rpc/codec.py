@@ -1,4 +1,4 @@
-"""Arrays and options as messages, and back."""
+"""Convert arrays and options to messages, and back."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from bridge.engine.profile import Profile
-from bridge.engine.request import Matrix, Options, Output, Utterance
-from bridge.errors import InputError, naming
+from bridge.errors import InputError, error_context
+from bridge.forward.profile import Profile
+from bridge.forward.request import Matrix, Options, Output, Utterance
 from bridge.kaldi.text import to_bytes, to_text
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
 from bridge.rpc.shared_memory import SLOT_BYTES, Sender
@@ -35,7 +35,7 @@ def decode_options(setup: pb.Setup) -> Options:
 
 
 def encode_profile(profile: Profile) -> pb.Profile:
-    """The fields have the same names."""
+    """A profile as a message, whose fields have the same names."""
     return pb.Profile(**vars(profile))
 
 
@@ -45,7 +45,7 @@ def decode_profile(message: pb.Profile) -> Profile:
 
 
 def encode_matrix(matrix: Matrix) -> pb.Matrix:
-    """A whole matrix."""
+    """A whole matrix as a message."""
     return pb.Matrix(rows=len(matrix), cols=matrix.shape[1], data=matrix.astype("<f4", copy=False).tobytes())
 
 
@@ -64,7 +64,7 @@ def decode_ivectors(message: pb.Block | pb.ForwardRequest) -> Matrix | None:
 
 def check_size(key: str, shape: tuple[int, ...], ivectors: Matrix | None) -> None:
     """Refuse an utterance that breaks a limit of the service. Both ends do."""
-    with naming(f"utterance {key[:200]}"):
+    with error_context(f"utterance {key[:200]}"):
         if len(shape) != 2:
             raise InputError(f"expected [T, D] features, got shape {shape}")
         if ivectors is not None and ivectors.ndim != 2:
@@ -79,7 +79,7 @@ def check_size(key: str, shape: tuple[int, ...], ivectors: Matrix | None) -> Non
 
 
 def encode_utterance(utterance: Utterance) -> Iterator[pb.Block]:
-    """As blocks that fit gRPC's default message size."""
+    """An utterance as blocks that fit gRPC's default message size."""
     matrix, ivectors = utterance.features, utterance.ivectors
     step = BLOCK_BYTES // max(4 * matrix.shape[1], 1)
     yield pb.Block(
@@ -96,7 +96,7 @@ def encode_utterance(utterance: Utterance) -> Iterator[pb.Block]:
 def decode_utterance(first: pb.Block, rest: Iterator[pb.Block]) -> Utterance:
     """The inverse of `encode_utterance`. `check_size` must have passed."""
     key = to_text(first.key)
-    with naming(f"utterance {key}"):
+    with error_context(f"utterance {key}"):
         # Pages are committed only as rows arrive.
         matrix = np.empty((first.total_rows, first.rows.cols), np.float32)
         filled = _fill(matrix, 0, first)

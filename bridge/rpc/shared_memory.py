@@ -16,8 +16,8 @@ from contextlib import ExitStack, suppress
 
 import numpy as np
 
-from bridge.engine.request import Matrix
 from bridge.errors import InputError
+from bridge.forward.request import Matrix
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
 
 SLOTS = 4

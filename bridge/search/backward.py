@@ -12,7 +12,7 @@ from bridge.search.trellis import ORIGIN, Trellis
 
 
 class Survivors(NamedTuple):
-    """Room for `prune`."""
+    """The working memory of `prune`."""
 
     links: Array
     """A bitset, empty before and after."""
@@ -23,7 +23,7 @@ class Survivors(NamedTuple):
 
     @classmethod
     def allocate(cls, links: int) -> Self:
-        """For a trellis of that size."""
+        """Working memory for a trellis of that many links."""
         extra_costs = np.empty(links + 1, float32)
         return cls(empty_bitset(links), extra_costs, extra_costs.view(np.uint32))
 
@@ -50,7 +50,7 @@ def prune(trellis: Trellis, survivors: Survivors, end_costs: Array, beam: float3
 
 @inline
 def _arrival_cost(trellis: Trellis, link: Any) -> Any:
-    """It is rounded as in the forward pass, so for a token's best link it equals the token's cost."""
+    """The cost at a link's target by way of it, rounded as in the forward pass: a best link's is its token's."""
     return trellis.costs[link.source] + link.cost
 
 

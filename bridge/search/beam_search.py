@@ -18,10 +18,10 @@ from bridge.search.trellis import Trellis
 
 # A pruning must keep all that leads to the newest frame, so it pays only after many frames. New links get room for
 # that many, unless they are so numerous that memory matters more.
-_LEAST_ROOM, _USUAL_MOST_ROOM = 1 << 18, 1 << 20
-_USUAL_FRAMES_BETWEEN_PRUNINGS, _LEAST_FRAMES_BETWEEN_PRUNINGS = 32, 8
+_LEAST_ROOM, _PREFERRED_MOST_ROOM = 1 << 18, 1 << 20
+_PREFERRED_INTERVAL, _LEAST_INTERVAL = 32, 8
 # A trellis of this size serves the next utterance too. A larger one makes way for the lattice.
-_KEPT_LINKS, _KEPT_FRAMES = 2 * _USUAL_MOST_ROOM, 10_000
+_KEPT_LINKS, _KEPT_FRAMES = 2 * _PREFERRED_MOST_ROOM, 10_000
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,12 @@ class BestPath:
 
 
 class BeamSearch:
-    """Call `start`, then `advance` with each piece of an utterance's scores, then `finish` and `take_lattice`.
+    """A lattice-generating beam search.
 
-    The result does not depend on how the scores are cut, nor on earlier utterances, whose memory is reused.
-    Any number of searches may share a graph, on any threads.
+    Call `start`, then `advance` with each piece of an utterance's scores, then `finish` and `take_lattice`.
+
+    The result does not depend on how the scores are cut, nor on earlier utterances, whose memory is reused. Any number
+    of searches may share a graph, on any threads.
     """
 
     _trellis: Trellis
@@ -89,7 +91,7 @@ class BeamSearch:
 
     @property
     def has_tokens(self) -> bool:
-        """False once every path has met a dead end."""
+        """Whether any path is alive; False once every one has met a dead end."""
         return bool(len(self._last_frame()[0]))
 
     @property
@@ -98,9 +100,10 @@ class BeamSearch:
         return bool(np.isfinite(self._last_frame()[1]).any())
 
     def best_path(self, *, use_finals: bool = True) -> BestPath:
-        """At any frame, or after `finish`, if there are tokens.
+        """The best path so far, at any frame or after `finish`, if there are tokens.
 
-        With `use_finals`, it ends in a final state if any path does."""
+        With `use_finals`, it ends in a final state if any path does.
+        """
         trellis, graph = self._trellis, self._graph
         costs, finals = self._end_costs() if use_finals else (self._last_frame()[0], None)
         best = int(costs.argmin())
@@ -146,7 +149,7 @@ class BeamSearch:
         return Scores(matrix, self._scale, highest)
 
     def _last_frame(self) -> tuple[Array, Array]:
-        """The costs and final weights of its tokens."""
+        """The costs and final weights of the last frame's tokens."""
         tokens = slice(*self._trellis.frames["first_token"][self.frames : self.frames + 2])
         return self._trellis.costs[tokens], self._graph.states["final"][self._trellis.states[tokens] >> 1]
 
@@ -169,7 +172,7 @@ class BeamSearch:
         whole utterance is pruned each time that it has doubled, which keeps the total time in proportion.
         """
         older, newer = self._pruned_at
-        interval = _USUAL_FRAMES_BETWEEN_PRUNINGS if self._room < _USUAL_MOST_ROOM else _LEAST_FRAMES_BETWEEN_PRUNINGS
+        interval = _PREFERRED_INTERVAL if self._room < _PREFERRED_MOST_ROOM else _LEAST_INTERVAL
         if self._frames_made - newer < interval:
             self._room += self._room // 4
         else:

@@ -8,7 +8,7 @@ from bridge.search.kernels import inline, signed, unsigned
 
 
 def empty_bitset(size: int) -> Array:
-    """With room for the indices up to and including `size`."""
+    """An empty set, with room for the indices up to and including `size`."""
     return np.zeros(size // 64 + 1, np.uint64)
 
 

@@ -36,7 +36,7 @@ class Beams(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """Some frames of an utterance."""
+    """The scores of some frames of an utterance."""
 
     log_likelihoods: Array
     """[frames, pdfs] float32."""
@@ -46,7 +46,7 @@ class Scores(NamedTuple):
 
 
 class Workspace(NamedTuple):
-    """Room for the work on one frame."""
+    """The working memory for one frame."""
 
     slots: Array
     """A hash table from state to token. A slot is free unless its token is in the frame that is being made."""
@@ -56,7 +56,7 @@ class Workspace(NamedTuple):
 
     @classmethod
     def allocate(cls, tokens: int) -> Self:
-        """For frames of up to `tokens`, which must be a power of two."""
+        """Working memory for frames of up to `tokens`, which must be a power of two."""
         return cls(np.zeros(_SLOTS_A_TOKEN * tokens, uint32), np.empty(2 * tokens, uint32), np.empty(tokens, float32))
 
 
@@ -138,7 +138,10 @@ def _count_up_to(costs: Array, limit: float32) -> int32:
 
 @inline
 def _nth_smallest(costs: Array, n: int, low: float32, high: float32) -> float32:
-    """Counted from 0, and known to lie from `low` to `high`. Counting is vectorised, so bisection beats quickselect."""
+    """The `n`th smallest of `costs`, counted from 0, which lies from `low` to `high`.
+
+    Counting is vectorised, so bisection beats quickselect.
+    """
     while True:
         middle = min(float32(0.5) * low + float32(0.5) * high, low + abs(low) + float32(16))
         if not low < middle < high:

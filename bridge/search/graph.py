@@ -22,11 +22,13 @@ LOWEST_COST = -1e20
 
 
 class Graph(NamedTuple):
-    """One array of records: each state, then its epsilon arcs, then its emitting arcs, each kind cheapest first.
+    """A decoding graph.
 
-    So a state and its arcs usually share a cache line. A state's id is twice its record's index, plus one if it
-    has epsilon arcs. The first record is an arc to the start state. The last is spare, so that a loop may
-    look one arc too far.
+    One array of records: each state, then its epsilon arcs, then its emitting arcs, each kind cheapest first.
+
+    So a state and its arcs usually share a cache line. A state's id is twice its record's index, plus one if it has
+    epsilon arcs. The first record is an arc to the start state. The last is spare, so that a loop may look one arc too
+    far.
     """
 
     states: Array
@@ -91,7 +93,7 @@ def lay_out(fst: Fst, pdfs: Array, ids: Array, order: Array, graph: Graph) -> No
 
 @inline
 def _sort_arcs(arcs: Array, order: Array) -> None:
-    """Shell sort, which suits the few arcs of most states and also the many of some."""
+    """Put a state's arcs in `order`, by Shell sort, which suits the few arcs of most states and the many of some."""
     gap = 1
     for position in range(len(arcs)):
         order[position] = position

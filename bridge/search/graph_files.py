@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator
 
 from bridge.cache import cached_graph
-from bridge.errors import naming
+from bridge.errors import error_context
 from bridge.kaldi.fst import read_fst
 from bridge.kaldi.objects import ObjectReader
 from bridge.kaldi.readers import read_objects
@@ -20,7 +20,7 @@ _LEAST_CACHED_BYTES = 1 << 20
 
 
 def load_graph(file: InputFile, transitions: TransitionModel) -> Graph:
-    """A large graph is prepared once, and then mapped from the cache."""
+    """Load a graph. A large one is prepared once, and then mapped from the cache."""
 
     def prepare() -> memoryview:
         with file.reading() as stream:
@@ -32,11 +32,11 @@ def load_graph(file: InputFile, transitions: TransitionModel) -> Graph:
 
     if file.size < _LEAST_CACHED_BYTES:
         return Graph.view(prepare())
-    with naming(file.name):
+    with error_context(file.name):
         name = f"{file.take_digest()} {hashlib.sha256(transitions.pdfs.tobytes()).hexdigest()}"
     return Graph.view(cached_graph(name, prepare_large))
 
 
 def read_graphs(rspecifier: str, transitions: TransitionModel) -> Iterator[tuple[str, Graph]]:
-    """A table with a graph for each utterance."""
+    """Stream a table that has a graph for each utterance."""
     return read_objects(rspecifier, lambda reader: Graph.view(prepare_graph(read_fst(reader), transitions)))

@@ -34,12 +34,12 @@ class Lattice(NamedTuple):
 
     @classmethod
     def allocate(cls, states: int, arcs: int, symbols: Array) -> Self:
-        """With its arcs still to be filled in."""
+        """A lattice whose arcs are still to be filled in."""
         return cls(np.zeros(states + 1, np.uint32), np.empty(arcs, ARC), symbols)
 
     @property
     def state_count(self) -> int:
-        """The last one included."""
+        """The number of states, the last one included."""
         return len(self.first_arc) - 1
 
 
@@ -159,7 +159,7 @@ def backward_costs(lattice: Lattice) -> Array:
 
 
 def prune_lattice(lattice: Lattice, beam: float) -> Lattice:
-    """Without the arcs that are on no path within `beam` of the best. States that this cuts off stay, with no arcs."""
+    """The lattice without the arcs that are on no path within `beam` of the best. Cut-off states stay, with no arcs."""
     pruned = Lattice.allocate(lattice.state_count, len(lattice.arcs), lattice.symbols)
     copy_within_beam(lattice, backward_costs(lattice), float(beam), np.full(lattice.state_count, np.inf), pruned)
     return pruned._replace(arcs=pruned.arcs[: pruned.first_arc[-1]])

@@ -1,11 +1,15 @@
 """The search's settings. They are Kaldi's, under Kaldi's names and with its defaults."""
 
 import math
+import os
 from dataclasses import dataclass
 
 from bridge.errors import InputError
-from bridge.kaldi.options import option
+from bridge.kaldi.options import flag_of, option
 
+SEARCHES = ("bridge", "kaldi")
+SEARCH_VARIABLE = "KALDI_BRIDGE_SEARCH"
+SEARCH_HELP = f"bridge, or kaldi for Kaldi's decoder; if not given, ${SEARCH_VARIABLE} or bridge"
 _NO_EFFECT = "Tunes the memory of Kaldi's decoder only"
 
 
@@ -45,5 +49,13 @@ class SearchOptions:
             ("hash_ratio", self.hash_ratio >= 1, "1 or more"),
         ):
             if not is_valid:
-                flag = f"--{name.replace('_', '-')}={getattr(self, name)}"
+                flag = f"{flag_of(name)}={getattr(self, name)}"
                 raise InputError(f"Invalid option {flag}: expected {expected}")
+
+
+def choose_search(given: str | None) -> str:
+    """Whose search to run: the `given` one of SEARCHES, else the environment's, else ours."""
+    if (search := given or os.environ.get(SEARCH_VARIABLE) or SEARCHES[0]) not in SEARCHES:
+        setting = "option --search" if given else SEARCH_VARIABLE
+        raise InputError(f"Invalid {setting}={search}: expected {' or '.join(SEARCHES)}")
+    return search

@@ -47,7 +47,7 @@ _MIX = unsigned(0x9E3779B97F4A7C15)
 
 
 class Tables(NamedTuple):
-    """All that the construction writes."""
+    """The working memory and the output of the subset construction."""
 
     counts: Array
     """One COUNTS: how much of each array is in use."""
@@ -69,7 +69,7 @@ class Tables(NamedTuple):
 
     @classmethod
     def allocate(cls, states: int, room: int) -> Self:
-        """For an input of `states`. `room`, a power of two, is how many subsets fit."""
+        """Tables for an input of `states`. `room`, a power of two, is how many subsets fit."""
         output = Lattice(np.empty(room + 1, uint32), np.empty(room, ARC), np.empty(16 * room, np.int32))
         return cls(
             np.zeros(1, COUNTS),
@@ -123,7 +123,10 @@ def build_subsets(lattice: Lattice, backward: Array, beam: float, delta: float, 
 
 @inline
 def _bytes_used(counts: Any) -> int:
-    """Rough, like Kaldi's count, and lower: the same sizes for arcs and elements, and strings only if they dominate."""
+    """The memory that counts against --max-mem.
+
+    Rough, like Kaldi's count, and lower: the same sizes for arcs and elements, and strings only if they dominate.
+    """
     return signed(max(32 * counts.arcs + 24 * counts.elements, (counts.symbols + counts.output_symbols) // 2))
 
 
@@ -270,7 +273,7 @@ def _close(lattice: Lattice, tables: Tables, first: int, size: int) -> bool:
 
 @inline
 def _add_element(tables: Tables, state: int) -> int:
-    """Add one for the path to `state`. Returns the end of its string, which is yet to be written, or -1."""
+    """Add an element for the path to `state`. Returns the end of its string, which is yet to be written, or -1."""
     counts, path = tables.counts[0], tables.paths[unsigned(state)]
     if counts.elements == len(tables.elements) or counts.symbols + path.length > len(tables.symbols):
         return signed(-1)
@@ -284,7 +287,10 @@ def _add_element(tables: Tables, state: int) -> int:
 
 @inline
 def _copy(target: Array, to: int, source: Array, start: int, length: int) -> None:
-    """Strings are so short that a plain loop is best; its early exit keeps it from being vectorised."""
+    """Copy `length` symbols.
+
+    Strings are so short that a plain loop is best; its early exit keeps it from being vectorised.
+    """
     for offset in range(unsigned(length)):
         symbol = source[unsigned(start) + offset]
         if symbol < 0:
@@ -371,7 +377,7 @@ def _intern(tables: Tables, first: int, is_shortcut: bool, delta: float) -> uint
 
 @inline
 def _are_equal(tables: Tables, elements: Array, others: Array, delta: float) -> bool:
-    """The strings of a subset lie end to end."""
+    """Whether two subsets have the same states and strings, and costs within `delta`. Strings lie end to end."""
     if len(elements) != len(others):
         return False
     length = 0

@@ -16,7 +16,9 @@ MAX_LINKS = 2**32 - 3
 
 
 class Trellis(NamedTuple):
-    """A token is a graph state that has been reached in a frame; frame 0 is before the first score.
+    """The tokens and links of an utterance so far.
+
+    A token is a graph state that has been reached in a frame; frame 0 is before the first score.
 
     Every token has a link into it, so there is room for the tokens whenever there is for the links.
     """

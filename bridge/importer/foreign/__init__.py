@@ -1,5 +1,5 @@
 """Work out how to call an ONNX model that was exported elsewhere.
 
-Names, shapes and metadata come first (`declared`), then trial runs (`probing`). What they leave open is an
+Names, shapes and metadata come first (`declarations`), then trial runs (`probe`). What they leave open is an
 error that names the option of `import` that settles it.
 """

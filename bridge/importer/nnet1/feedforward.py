@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from bridge.importer.graph import END, MAX_OFFSET, Graph, floats, ints
+from bridge.importer.graph_builder import END, MAX_OFFSET, GraphBuilder, floats, ints
 from bridge.importer.nnet1.layer import Body, Layer
 
 
@@ -39,7 +39,7 @@ def _parametric_relu(body: Body) -> Layer:
     body.settings("AlphaLearnRateCoef", "BetaLearnRateCoef")
     above, below = floats(body.array(body.same_dim())), floats(body.array(body.output_dim))
 
-    def emit(g: Graph, x: str) -> str:
+    def emit(g: GraphBuilder, x: str) -> str:
         positive = g.op("Mul", g.op("Relu", x), above)
         return g.op("Add", positive, g.op("Mul", g.op("Min", x, floats(0)), below))
 
@@ -69,7 +69,7 @@ def _rbm(body: Body) -> Layer:
     weights = body.array(body.output_dim, body.input_dim)
     _, bias = body.array(body.input_dim), body.array(body.output_dim)
 
-    def emit(g: Graph, x: str) -> str:
+    def emit(g: GraphBuilder, x: str) -> str:
         y = g.affine(x, weights, bias)
         return g.op("Sigmoid", y) if hidden == "bern" else y
 
@@ -96,7 +96,7 @@ def splice_layer(offsets: list[int]) -> Layer:
     """Frames at `offsets` side by side, with the first and last frames repeated past the ends."""
     left, right = max(0, -min(offsets)), max(0, max(offsets))
 
-    def emit(g: Graph, x: str) -> str:
+    def emit(g: GraphBuilder, x: str) -> str:
         padded = g.op("Pad", x, ints(0, left, 0, 0, right, 0), mode="edge")
         return g.concat([g.slice(padded, 1, left + offset, offset - right or END) for offset in offsets])
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from bridge.errors import InputError
-from bridge.importer.graph import Graph
+from bridge.importer.graph_builder import GraphBuilder
 from bridge.kaldi.objects import Array, ObjectReader
 
-Emit = Callable[[Graph, str], str]
+Emit = Callable[[GraphBuilder, str], str]
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bridge.errors import InputError, UnsupportedModelError, naming
-from bridge.importer.graph import MAX_COLUMNS, Graph, at_most
+from bridge.errors import InputError, UnsupportedModelError, error_context
+from bridge.importer.graph_builder import MAX_COLUMNS, GraphBuilder, check_limit
 from bridge.importer.nnet1 import feedforward, patches, recurrent
 from bridge.importer.nnet1.layer import Body, Layer
 from bridge.kaldi.objects import ObjectReader
@@ -14,7 +14,7 @@ UNSUPPORTED = ("KlHmm", "MultiBasisComponent", "SentenceAveragingComponent", "Si
 
 
 @dataclass(frozen=True)
-class Network:
+class Nnet1:
     """Layers in order. With none, the sizes are 0."""
 
     layers: list[Layer]
@@ -22,7 +22,7 @@ class Network:
     output_dim: int
 
 
-def read_network(reader: ObjectReader) -> Network:
+def read_network(reader: ObjectReader) -> Nnet1:
     """Read up to `</Nnet>`. As in Kaldi, a file with no `<Nnet>` may simply end."""
     layers: list[Layer] = []
     input_dim = output_dim = 0
@@ -34,21 +34,21 @@ def read_network(reader: ObjectReader) -> Network:
             break
         if marker in ("<Nnet>", "<!EndOfComponent>"):
             continue
-        with naming(f"component {len(layers) + 1}, {marker[:40]}"):
+        with error_context(f"component {len(layers) + 1}, {marker[:40]}"):
             name = _component_name(marker)
             outputs, inputs = reader.integer(), reader.integer()
-            at_most(MAX_COLUMNS, max(inputs, outputs), "columns")
+            check_limit(MAX_COLUMNS, max(inputs, outputs), "columns")
             if min(inputs, outputs) < 1 or (layers and inputs != output_dim):
                 raise InputError(f"it maps {inputs} columns to {outputs}, after a layer of {output_dim}")
             layers.append(COMPONENTS[name](Body(reader, inputs, outputs)))
         input_dim, output_dim = input_dim or inputs, outputs
-    return Network(layers, input_dim, output_dim)
+    return Nnet1(layers, input_dim, output_dim)
 
 
 def in_series(layers: Sequence[Layer]) -> Layer:
     """One layer that runs `layers` in turn."""
 
-    def emit(g: Graph, x: str) -> str:
+    def emit(g: GraphBuilder, x: str) -> str:
         for layer in layers:
             x = layer.emit(g, x)
         return x

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from bridge.importer.graph import MAX_TABLE, at_most, floats
+from bridge.importer.graph_builder import MAX_TABLE, check_limit, floats
 from bridge.importer.nnet1.layer import Body, Layer
 
 
@@ -22,7 +22,7 @@ def _convolution(body: Body) -> Layer:
     width, step, stride = _sizes(body, "PatchDim", "PatchStep", "PatchStride")
     body.require(width <= stride and body.input_dim % stride == 0, "patches that fit its input")
     within = (np.arange(0, body.input_dim, stride)[:, None] + np.arange(width)).ravel()
-    at_most(MAX_TABLE, len(within) * ((stride - width) // step + 1), "taps")
+    check_limit(MAX_TABLE, len(within) * ((stride - width) // step + 1), "taps")
     patches = np.arange(0, stride - width + 1, step)[:, None] + within
     body.require(body.output_dim % len(patches) == 0, "the same number of outputs for each patch")
     body.settings("LearnRateCoef", "BiasLearnRateCoef", "MaxNorm", until="<Filters>")
@@ -37,7 +37,7 @@ def _pools(body: Body) -> NDArray[np.int64]:
     size, step, stride = _sizes(body, "PoolSize", "PoolStep", "PoolStride")
     starts = np.arange(0, body.input_dim // stride - size + 1, step)
     body.require(len(starts) * stride == body.output_dim, "pools that give its outputs")
-    at_most(MAX_TABLE, body.output_dim * size, "taps")
+    check_limit(MAX_TABLE, body.output_dim * size, "taps")
     return (starts[:, None] * stride + np.arange(stride)).reshape(-1, 1) + np.arange(size) * stride
 
 
@@ -60,7 +60,7 @@ def _frame_pooling(body: Body) -> Layer:
     offsets = body.reader.integers()
     body.require(len(offsets) * dim == body.output_dim and body.input_dim % dim == 0, "whole frames")
     body.reader.expect("<FrameWeight>")
-    at_most(MAX_TABLE, len(offsets) * body.input_dim // dim, "taps")
+    check_limit(MAX_TABLE, len(offsets) * body.input_dim // dim, "taps")
     mixing = np.zeros((len(offsets), body.input_dim // dim), np.float32)
     for row, offset in zip(mixing, offsets, strict=True):
         weights = body.reader.array(1)

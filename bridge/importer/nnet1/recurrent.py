@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from bridge.importer.graph import Graph
+from bridge.importer.graph_builder import GraphBuilder
 from bridge.importer.nnet1.layer import Body, Emit, Layer
 from bridge.importer.recurrence import lstm_step, scan
 
@@ -16,7 +16,7 @@ def _lstm_direction(body: Body, settings: dict[str, float], projection: int, *, 
     bias, peepholes = body.array(4 * cell), [body.array(cell) for _ in "ifo"]
     to_output, clip = body.array(projection, cell), settings.get("CellClip", _DEFAULT_CELL_CLIP)
 
-    def step(g: Graph, states: list[str], frames: list[str]) -> tuple[list[str], list[str]]:
+    def step(g: GraphBuilder, states: list[str], frames: list[str]) -> tuple[list[str], list[str]]:
         candidate, i, f, o = g.split(g.op("Add", frames[0], g.affine(states[1], from_last)), [cell] * 4)
         state, m = lstm_step(g, [i, f, candidate, o], states[0], peepholes, clip=clip)
         output = g.affine(m, to_output)
@@ -52,7 +52,7 @@ def _recurrent(body: Body) -> Layer:
     dim = body.output_dim
     from_input, from_last, bias = body.array(dim, body.input_dim), body.array(dim, dim), body.array(dim)
 
-    def step(g: Graph, states: list[str], frames: list[str]) -> tuple[list[str], list[str]]:
+    def step(g: GraphBuilder, states: list[str], frames: list[str]) -> tuple[list[str], list[str]]:
         output = g.op("Tanh", g.op("Add", frames[0], g.affine(states[0], from_last)))
         return [output], [output]
 

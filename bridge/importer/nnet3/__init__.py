@@ -1,4 +1,4 @@
 """A small compiler from nnet3 to ONNX.
 
-reading -> lowering (descriptors, components) -> folding -> gaps -> timing -> emitting, on the nodes of `ir`.
+reader -> lower (descriptors, components) -> fold -> undefined_frames -> timing -> emitter, on the nodes of `ir`.
 """

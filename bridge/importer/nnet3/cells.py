@@ -1,10 +1,10 @@
 """The fused LSTM and GRU components. Each is one step; the recurrence is in the network's descriptors."""
 
 from bridge.errors import InputError
-from bridge.importer.graph import Graph, floats
+from bridge.importer.graph_builder import GraphBuilder, floats
 from bridge.importer.nnet3 import ir
 from bridge.importer.nnet3.ir import Edge
-from bridge.importer.nnet3.reading import Component
+from bridge.importer.nnet3.reader import Component
 from bridge.importer.recurrence import lstm_step
 
 
@@ -20,7 +20,7 @@ def lstm(c: Component, x: Edge) -> Edge:
     if len(peepholes) != 3:
         raise InputError(f"expected 3 rows of peephole weights, found {len(peepholes)}")
 
-    def emit(g: Graph, gates: str, last_cell: str, dropout: str = "") -> str:
+    def emit(g: GraphBuilder, gates: str, last_cell: str, dropout: str = "") -> str:
         scales = g.split(dropout, [1, 1, 1]) if dropout else None
         return g.concat(lstm_step(g, g.split(gates, [sizes[1]] * 4), last_cell, peepholes, scales=scales))
 
@@ -50,7 +50,7 @@ def _gru_update(z: Edge, h_part: Edge, h_recurrent: Edge, last_cell: Edge) -> Ed
     if h_recurrent.dim != z.dim:
         raise InputError(f"expected {z.dim} rows in <w_h>, found {h_recurrent.dim}")
 
-    def emit(g: Graph, z: str, h_part: str, h_recurrent: str, last_cell: str) -> str:
+    def emit(g: GraphBuilder, z: str, h_part: str, h_recurrent: str, last_cell: str) -> str:
         h = g.op("Tanh", g.op("Add", h_part, h_recurrent))
         return g.concat([h, g.op("Add", h, g.op("Mul", z, g.op("Sub", last_cell, h)))])
 

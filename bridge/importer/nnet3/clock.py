@@ -5,7 +5,7 @@ import math
 import numpy as np
 import onnx
 
-from bridge.importer.graph import END, Graph, ints
+from bridge.importer.graph_builder import END, GraphBuilder, ints
 from bridge.importer.nnet3.timing import Extent, Span, Timing
 from bridge.model.description import EXTRA_CONTEXT, MARGINS
 
@@ -13,7 +13,7 @@ from bridge.model.description import EXTRA_CONTEXT, MARGINS
 class Clock:
     """Times are int64 vectors of one element."""
 
-    def __init__(self, g: Graph, timing: Timing) -> None:
+    def __init__(self, g: GraphBuilder, timing: Timing) -> None:
         self._g, self._timing = g, timing
         s = timing.subsampling
         self._rows = g.slice(g.op("Shape", "input"), 0, 1, 2)

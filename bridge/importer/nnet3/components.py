@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from bridge.errors import InputError, UnsupportedModelError
-from bridge.importer.graph import MAX_PARTS, MAX_TABLE, Graph, at_most, floats, ints
+from bridge.importer.graph_builder import MAX_PARTS, MAX_TABLE, GraphBuilder, check_limit, floats, ints
 from bridge.importer.nnet3 import cells, ir, windows
 from bridge.importer.nnet3.ir import Edge
-from bridge.importer.nnet3.reading import Component
+from bridge.importer.nnet3.reader import Component
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def _block_affine(c: Component, x: Edge) -> Edge:
     if "NumRepeats" in c.fields:
         blocks = [(weights, bias)] * c.integer("NumRepeats")
     else:
-        count = at_most(MAX_PARTS, c.integer("NumBlocks"), "blocks")
+        count = check_limit(MAX_PARTS, c.integer("NumBlocks"), "blocks")
         blocks = list(zip(np.array_split(weights, count), np.array_split(bias, count), strict=True))
     parts = ir.split(x, *[weights.shape[1]] * len(blocks))
     return ir.concat([ir.linear(part, *block) for part, block in zip(parts, blocks, strict=True)])
@@ -84,7 +84,7 @@ def _normalize(c: Component, x: Edge) -> Edge:
     if rms <= 0:
         raise InputError(f"<TargetRms> is {rms}: expected a number above 0")
 
-    def emit(g: Graph, x: str) -> str:
+    def emit(g: GraphBuilder, x: str) -> str:
         x = g.regroup(x, blocks, block) if blocks > 1 else x
         power = g.op("Mul", g.sum(g.op("Mul", x, x), keep=True), floats(1 / (block * rms**2)))
         norm = g.op("Sqrt", g.op("Max", power, floats(_SQUARED_NORM_FLOOR)))
@@ -111,7 +111,7 @@ def _sum_group(c: Component, x: Edge) -> Edge:
     sizes = c.integers("Sizes")
     if min(sizes, default=0) < 1:
         raise InputError("expected group sizes above 0")
-    at_most(MAX_TABLE, len(sizes) * max(sizes), "columns in groups")
+    check_limit(MAX_TABLE, len(sizes) * max(sizes), "columns in groups")
     # Ragged groups are filled out with a column of zeros.
     starts, steps = np.cumsum([0, *sizes[:-1]])[:, None], np.arange(max(sizes))
     columns = np.where(steps < np.array(sizes)[:, None], starts + steps, x.dim).astype(np.int64)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bridge.errors import InputError, UnsupportedModelError
-from bridge.importer.graph import MAX_COLUMNS, MAX_OFFSET
+from bridge.importer.graph_builder import MAX_COLUMNS, MAX_OFFSET
 from bridge.importer.nnet3 import ir
 from bridge.importer.nnet3.ir import Edge
 
@@ -81,9 +81,9 @@ def _parse_term(tokens: list[str], depth: int) -> Term:
     return Term(head, tuple(of_kind["d"]), numbers, "".join(term.head for term in of_kind["w"]))
 
 
-def lower(term: Term, node: Callable[[str], Edge]) -> Edge:
+def lower_descriptor(term: Term, node: Callable[[str], Edge]) -> Edge:
     """The edge for `term`, given a way to look up nodes."""
-    parts = [lower(part, node) for part in term.parts]
+    parts = [lower_descriptor(part, node) for part in term.parts]
     if term.head in ("Sum", "Failover") and len({part.dim for part in parts}) > 1:
         raise InputError(f"{term.head} joins {' and '.join(str(part.dim) for part in parts)} columns")
     match term.head, term.numbers:
@@ -103,7 +103,7 @@ def lower(term: Term, node: Callable[[str], Edge]) -> Edge:
         case "IfDefined" | "Failover", _:
             return ir.make(ir.Failover(), parts[0].dim, *parts)
         case "ReplaceIndex", (0,) if term.word in ("t", "x"):
-            # x is always 0 here, and `lowering` has checked that t is fixed only for i-vectors.
+            # x is always 0 here, and `lower` has checked that t is fixed only for i-vectors.
             return parts[0]
         case "Switch" | "Offset" | "ReplaceIndex", _:
             raise UnsupportedModelError(f"this use of the descriptor {term.head} is not supported")

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from bridge.errors import InputError
-from bridge.importer.graph import MAX_COLUMNS, MAX_PARTS, at_most
+from bridge.importer.graph_builder import MAX_COLUMNS, MAX_PARTS, check_limit
 
 Weights = NDArray[np.floating[Any]]
 
@@ -104,7 +104,7 @@ class Node:
 
 def make(op: Op, dim: int, *inputs: Edge) -> Edge:
     """A new node."""
-    return Edge(Node(op, at_most(MAX_COLUMNS, dim, "columns"), list(inputs)))
+    return Edge(Node(op, check_limit(MAX_COLUMNS, dim, "columns"), list(inputs)))
 
 
 def constant(values: ArrayLike) -> Edge:
@@ -133,7 +133,7 @@ def concat(parts: Sequence[Edge]) -> Edge:
 
 def split(x: Edge, *sizes: int) -> list[Edge]:
     """Columns nodes that cover `x`."""
-    at_most(MAX_PARTS, len(sizes), "blocks")
+    check_limit(MAX_PARTS, len(sizes), "blocks")
     if sum(sizes) != x.dim or min(sizes) < 1:
         raise InputError(f"expected an input of {sum(sizes)} columns, found {x.dim}")
     return [make(Columns(sum(sizes[:i])), size, x) for i, size in enumerate(sizes)]

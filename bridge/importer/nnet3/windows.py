@@ -7,10 +7,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from bridge.errors import InputError
-from bridge.importer.graph import MAX_OFFSET, MAX_PARTS, MAX_TABLE, Graph, at_most, floats, ints
+from bridge.importer.graph_builder import MAX_OFFSET, MAX_PARTS, MAX_TABLE, GraphBuilder, check_limit, floats, ints
 from bridge.importer.nnet3 import ir
 from bridge.importer.nnet3.ir import Edge
-from bridge.importer.nnet3.reading import Component
+from bridge.importer.nnet3.reader import Component
 
 _YZX = 0
 
@@ -28,13 +28,13 @@ def time_height_convolution(c: Component, x: Edge) -> Edge:
     if weights.shape != (len(bias), len(times) * filters_in):
         raise InputError(f"expected weights of size {len(bias)}x{len(times) * filters_in}, found {weights.shape}")
     distinct, required = sorted(set(times)), c.integers("RequiredTimeOffsets")
-    at_most(MAX_TABLE, c.integer("HeightOut") * len(heights), "taps")
+    check_limit(MAX_TABLE, c.integer("HeightOut") * len(heights), "taps")
     wanted = np.arange(c.integer("HeightOut"))[:, None] * c.integer("HeightSubsampleOut") + heights
     rows = np.where(
         (wanted >= 0) & (wanted < height), np.searchsorted(distinct, times) * height + wanted, len(distinct) * height
     )
 
-    def emit(g: Graph, *frames: str) -> str:
+    def emit(g: GraphBuilder, *frames: str) -> str:
         stacked = g.regroup(g.op("Pad", g.concat(frames), ints(0, 0, 0, 0, 0, filters_in)), -1, filters_in)
         patches = g.regroup(g.op("Gather", stacked, rows.astype(np.int64), axis=2), len(rows), -1)
         return g.regroup(g.affine(patches, weights, bias), -1)
@@ -56,9 +56,9 @@ def attention(c: Component, x: Edge) -> Edge:
     least, most = (c.integer(f"Num{side}InputsRequired", least=0) for side in ("Left", "Right"))
     stride, key_scale, shows_weights = c.integer("TimeStride"), c.real("KeyScale"), c.flag("OutputContext")
     _checked([-left * stride, right * stride])
-    context, memory_dim = at_most(MAX_PARTS, left + 1 + right, "frames of context"), key_dim + value_dim
+    context, memory_dim = check_limit(MAX_PARTS, left + 1 + right, "frames of context"), key_dim + value_dim
 
-    def emit(g: Graph, frame: str, *memories: str) -> str:
+    def emit(g: GraphBuilder, frame: str, *memories: str) -> str:
         _, query, position = g.split(g.regroup(frame, heads, -1), [memory_dim, key_dim, context])
         window = g.op("Concat", *(g.regroup(memory, heads, 1, memory_dim) for memory in memories), axis=-2)
         keys, values = g.split(window, [key_dim, value_dim])
@@ -118,5 +118,5 @@ def _patches(columns: NDArray[np.int64], sizes: list[int], steps: list[int]) -> 
     if any(size > length for size, length in zip(sizes, columns.shape, strict=True)):
         raise InputError(f"a window of {sizes} does not fit an input of {list(columns.shape)}")
     view = sliding_window_view(columns, tuple(sizes))[:: steps[0], :: steps[1], :: steps[2]]
-    at_most(MAX_TABLE, view.size, "taps")
+    check_limit(MAX_TABLE, view.size, "taps")
     return view.reshape(-1, math.prod(sizes))

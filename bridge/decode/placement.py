@@ -1,0 +1,89 @@
+"""Where a decode's jobs run, and where their model does: on named servers, on a private one, or in each job."""
+
+import itertools
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from bridge.client.server_choice import ServerChoice
+from bridge.decode.setup import DecodeSetup
+from bridge.engine.engine import Engine, EngineResources
+from bridge.errors import InputError
+from bridge.files import scratch_folder
+from bridge.forward.request import Options
+from bridge.model.source import ModelSource
+from bridge.rpc.address import UnixAddress
+from bridge.rpc.credentials import TOKEN_FILE_VARIABLE, TOKEN_VARIABLE
+from bridge.server.lifecycle import serving
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Compute:
+    """The jobs, launcher, servers and device that the user offers a decode."""
+
+    jobs: int
+    launcher: Sequence[str]
+    """A command such as `slurm.pl --mem 4G`; empty to run the jobs here."""
+    servers: ServerChoice
+    resources: EngineResources
+
+
+@dataclass(frozen=True)
+class Placement:
+    """How a decode's jobs are started, and where they find their model."""
+
+    launcher: Sequence[str]
+    """With the options that reserve what each job will use."""
+    job_options: Mapping[str, object]
+    """They tell each job where its model is."""
+    precision: str
+
+
+def place(compute: Compute, source: ModelSource, setup: DecodeSetup, stack: ExitStack) -> Placement:
+    """Choose a placement. A private server lasts as long as `stack`."""
+    leaves_host = bool(compute.launcher) and Path(compute.launcher[0]).name != "run.pl"
+    if placement := _on_servers(compute, source, leaves_host):
+        return placement
+    return _in_jobs(compute) if leaves_host else _on_private_server(compute, source, setup, stack)
+
+
+def _on_servers(compute: Compute, source: ModelSource, leaves_host: bool) -> Placement | None:
+    servers = compute.servers
+    has_token_file = servers.token_file or os.environ.get(TOKEN_FILE_VARIABLE)
+    if servers.address and leaves_host and os.environ.get(TOKEN_VARIABLE) and not has_token_file:
+        raise InputError(f"a launcher does not pass ${TOKEN_VARIABLE} on to its jobs: use --token-file")
+    with ExitStack() as stack:
+        if not (model := servers.find(source, stack)):
+            return None
+    access = {"tls_ca": servers.tls_ca, "token_file": servers.token_file, "insecure": servers.insecure}
+    options = {"server": servers.address, "precision": model.info.precision, **access}
+    return Placement(compute.launcher, options, model.info.precision)
+
+
+def _in_jobs(compute: Compute) -> Placement:
+    log.info("Jobs on other hosts cannot reach a private server, so each runs the model itself; see --server")
+    launcher, resources, device = list(compute.launcher), compute.resources, str(compute.resources.device)
+    # A job takes a GPU only if one is reserved for it.
+    has_gpu = any(flag == "--gpu" and count != "0" for flag, count in itertools.pairwise(launcher))
+    if not (use_gpu := {"auto": "optional" if has_gpu else "no", "cpu": "no", "cuda": "yes"}.get(device)):
+        raise InputError(f"--device {device}: expected auto, cpu or cuda, since the launcher picks each job's GPU")
+    if (threads := resources.threads or 1) > 1:
+        launcher += ["--num-threads", str(threads)]
+    if use_gpu == "yes" and not has_gpu:
+        launcher += ["--gpu", "1"]
+    options = {"server": "", "use_gpu": use_gpu, "threads": threads, "batch_frames": resources.batch_frames}
+    return Placement(launcher, options | {"precision": resources.precision}, resources.precision)
+
+
+def _on_private_server(compute: Compute, source: ModelSource, setup: DecodeSetup, stack: ExitStack) -> Placement:
+    """Start a server inside this process, which it cannot outlive. It never restarts, so jobs do not wait for it."""
+    folder = stack.enter_context(scratch_folder("/tmp"))  # $TMPDIR may be too long for a socket
+    engine = stack.enter_context(Engine(compute.resources))
+    defaults = Options(frame_subsampling_factor=setup.subsampling, looped=bool(setup.chunks.get("looped")))
+    server = stack.enter_context(serving(engine, {source: defaults}, UnixAddress(folder / "server.sock")))
+    return Placement(compute.launcher, {"server": server.address, "server_wait": 0}, engine.precision)

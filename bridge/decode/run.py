@@ -1,0 +1,96 @@
+"""A whole decode: run the jobs that are not done yet, account for every utterance, and score."""
+
+import logging
+import os
+import shutil
+from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext
+from pathlib import Path
+
+from bridge.decode.data_dir import DataDir
+from bridge.decode.discovery import DecodeOverrides, chosen_file, find_model_folder, find_setup
+from bridge.decode.jobs import Job, fingerprint, log_path
+from bridge.decode.launcher import run_jobs
+from bridge.decode.output_folder import check_folder, clear_results, locked, replacing_results
+from bridge.decode.placement import Compute, Placement, place
+from bridge.decode.preflight import check_sizes, check_tokens
+from bridge.decode.scoring import read_transcripts, write_ctm, write_wer
+from bridge.decode.setup import DecodeSetup
+from bridge.errors import BridgeError, InputError
+from bridge.kaldi.programs import first_error, use_kaldi
+from bridge.kaldi.symbols import Symbols
+from bridge.kaldi.text import to_text, write_lines, write_map
+from bridge.model.source import open_source
+
+log = logging.getLogger(__name__)
+
+
+def decode(model: Path, overrides: DecodeOverrides, out: Path, compute: Compute, *, trust_tokens: bool) -> str:
+    """Check everything, fill the decode folder `out`, and return the WER report."""
+    use_kaldi()
+    folder = find_model_folder(model, overrides.srcdir)
+    named = [overrides.transition_model, overrides.class_frame_counts, overrides.feature_transform]
+    check_folder(out, [*folder.parts, overrides.data / "text", *map(Path, filter(None, named))])
+    with ExitStack() as stack:
+        source = stack.enter_context(
+            open_source(folder.network, chosen_file(overrides.feature_transform, folder.transform))
+        )
+        setup = find_setup(folder, source, overrides)
+        waveforms, cmvn = bool(setup.description.sample_rate), setup.cmvn is not None
+        data = DataDir.read(overrides.data, waveforms=waveforms, cmvn=cmvn, ivectors=setup.ivectors)
+        check_sizes(setup, data)
+        placement = place(compute, source, setup, stack)
+        if compute.launcher and not shutil.which(compute.launcher[0]):
+            raise InputError(f"--cmd {compute.launcher[0]}: no such program")
+        if not trust_tokens:
+            check_tokens(setup, data, placement.job_options)
+        model_id = f"{source.model_id} {placement.precision}"
+        report = _run_and_score(setup, model_id, data, out.absolute(), compute.jobs, placement)
+    log.info("Decoded %d utterances into %s", len(data.keys), out)
+    return report
+
+
+def _run_and_score(setup: DecodeSetup, model_id: str, data: DataDir, out: Path, nj: int, placement: Placement) -> str:
+    symbols = Symbols(setup.graph / "words.txt")
+    with locked(out):
+        has_results = (out / "text").exists()
+        jobs, waiting, run = [], [], os.urandom(4).hex()
+        for number, keys in enumerate(data.split(nj, by_speaker=bool(setup.online_cmvn)), 1):
+            tables = data.subset(keys)
+            jobs.append(job := Job(out, number, keys, fingerprint(setup, model_id, tables), run, not has_results))
+            if not job.collect():
+                job.prepare(setup, tables, placement)
+                waiting.append(job)
+        if not has_results:
+            clear_results(out, len(jobs))
+        if len(waiting) < len(jobs):
+            log.info("%d of %d jobs are already done, with the same inputs", len(jobs) - len(waiting), len(jobs))
+        if waiting:
+            run_jobs(waiting, placement.launcher)
+        _check_jobs(jobs, out)
+
+        with replacing_results(out, jobs) if has_results else nullcontext(out) as folder:
+            transcripts = read_transcripts(jobs, symbols)
+            write_map(folder / "text", transcripts.items())
+            skipped = [key for key in data.keys if key not in transcripts]
+            report = "" if skipped else write_wer(setup, data, jobs, transcripts, symbols, folder)
+            write_ctm(setup, jobs, symbols, folder)
+        if skipped:
+            raise _incomplete(skipped, out, f"the warnings in {out / 'log'} say why")
+        return report
+
+
+def _check_jobs(jobs: Sequence[Job], out: Path) -> None:
+    if not (failed := [job for job in jobs if not job.collect()]):
+        return
+    for job in failed:
+        path = log_path(out, job.number)
+        reason = first_error(to_text(path.read_bytes())) if path.exists() else "it never started"
+        log.error("Job %d failed, see %s: %s", job.number, path, reason)
+    keys = [key for job in failed for key in job.keys]
+    raise _incomplete(keys, out, f"{len(failed)} of {len(jobs)} jobs failed")
+
+
+def _incomplete(keys: Sequence[str], out: Path, reason: str) -> BridgeError:
+    write_lines(out / "skipped", keys)
+    return BridgeError(f"{len(keys)} utterances were not decoded ({reason}): {' '.join(keys)}")

@@ -1,0 +1,60 @@
+"""Read a stand-in's input table, and write the network's outputs."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import replace
+
+from bridge.dropin.options import NetworkOptions
+from bridge.errors import InputError
+from bridge.forward.profile import Profile
+from bridge.forward.request import Forwarder, Matrix, Options, Output, Utterance
+from bridge.kaldi.readers import view_matrices
+from bridge.kaldi.streams import open_output, write_all
+from bridge.kaldi.text import to_bytes
+from bridge.overwrites import OutputGuard
+
+log = logging.getLogger(__name__)
+
+
+def read_inputs(rspecifier: str, args: NetworkOptions, forwarder: Forwarder, guard: OutputGuard) -> Iterator[Utterance]:
+    """Features, or recordings if that is what the model takes."""
+    if forwarder.sample_rate:
+        from bridge.kaldi.waves import read_waves
+
+        waves = read_waves(rspecifier, args.segments)
+        return (Utterance(key, wave.samples, sample_rate=wave.rate) for key, wave in waves)
+    if args.segments:
+        raise InputError("--segments needs a model that takes a waveform")
+    return (Utterance(key, features) for key, features in guard.protect_source(view_matrices(rspecifier)))
+
+
+def write_outputs(
+    forwarder: Forwarder,
+    utterances: Iterable[Utterance],
+    options: Options,
+    args: NetworkOptions,
+    write: Callable[[Output], None],
+) -> None:
+    """Run the model and `write` each output, with what --greedy-path and --profile ask for."""
+    profile = Profile()
+    best: list[int] = []
+
+    def watched(blocks: Iterable[Matrix]) -> Iterator[Matrix]:
+        for block in blocks:
+            if args.greedy_path:
+                best.extend(block.argmax(axis=1).tolist())
+            start = time.perf_counter()
+            yield block
+            profile.writing_seconds += time.perf_counter() - start
+
+    with ExitStack() as stack:
+        greedy = stack.enter_context(open_output(args.greedy_path)) if args.greedy_path else None
+        for output in stack.enter_context(closing(forwarder.stream(profile.reading(utterances), options, profile))):
+            write(replace(output, blocks=watched(output.blocks)))
+            if greedy:
+                write_all(greedy, to_bytes(f"{output.key} {' '.join(map(str, best))}\n"))
+                best.clear()
+    if args.profile:
+        log.info("Profile: %s", profile)

@@ -1,0 +1,118 @@
+"""A model in this process."""
+
+import functools
+import itertools
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+
+from bridge.engine.engine import Engine
+from bridge.engine.network import OnnxNetwork
+from bridge.engine.pieces import Piece, cut, frame_count
+from bridge.engine.postprocess import Postprocessor
+from bridge.engine.validate import check_utterance
+from bridge.errors import InputError, error_context
+from bridge.forward.profile import Profile
+from bridge.forward.request import Forwarder, Matrix, Options, Output, OutputStream, Utterance, chain_blocks
+from bridge.model.source import ModelSource
+from bridge.read_ahead import read_ahead
+
+
+@dataclass
+class _Part:
+    """Consecutive pieces of an utterance, queued together."""
+
+    key: str
+    frames: int
+    futures: list[Future[Matrix]]
+    rows: int | None
+    """The length of the utterance's output, if it has been cut; else only running it will tell."""
+
+    def result(self) -> Matrix:
+        with error_context(f"utterance {self.key}"):
+            outputs = [future.result() for future in self.futures]
+            if not outputs[0].size:
+                raise InputError(f"it is too short: the model gives no output for {self.frames} frames")
+        return outputs[0] if len(outputs) == 1 else np.concatenate(outputs)
+
+    def cancel(self) -> None:
+        for future in self.futures:
+            future.cancel()
+
+
+class LocalModel(Forwarder):
+    """A model that runs in this process. Any number of threads may use it at once. `source` must stay open."""
+
+    def __init__(self, engine: Engine, source: ModelSource, defaults: Options | None = None) -> None:
+        """Load the graph for `defaults`, whose subsampling becomes that of requests that name none."""
+        self.name, self.model_id = source.name, source.model_id
+        self._engine, self._source = engine, source
+        self.subsampling = (defaults and defaults.frame_subsampling_factor) or 1
+        self._networks: dict[ModelSource, OnnxNetwork] = {}
+        self._loading = threading.Lock()
+        self.description = self._network(defaults or Options())[0].description
+        self.sample_rate = self.description.sample_rate
+
+    def stream(self, utterances: Iterable[Utterance], options: Options, profile: Profile) -> OutputStream:
+        """Each utterance's output, in order.
+
+        Reading, inference and the caller's writing overlap. What is in flight is bounded by the engine.
+        """
+        network, step = self._network(options)
+        postprocessor = Postprocessor.plan(options, network.description, use_device=network.is_bound)
+        queued = (
+            part for utterance in utterances for part in self._queue(utterance, network, step, postprocessor, profile)
+        )
+        window = self._engine.window_frames(network.description)
+        with closing(read_ahead(queued, lambda part: part.frames, window, _Part.cancel)) as parts:
+            for part in parts:
+                first = part.result()
+                key, frames, columns = part.key, part.rows or len(first), first.shape[1]
+                blocks = postprocessor.apply(key, chain_blocks(first, lambda: next(parts).result(), frames), frames)
+                del part, first
+                yield Output(key, (postprocessor.rows(frames), columns), blocks)
+                deque(blocks, maxlen=0)
+
+    def _queue(
+        self, utterance: Utterance, network: OnnxNetwork, step: int, postprocessor: Postprocessor, profile: Profile
+    ) -> Iterator[_Part]:
+        """Cut an utterance into pieces and queue them.
+
+        An utterance is queued only as far as the window allows, so its length costs no memory in outputs.
+        """
+        engine, description = self._engine, network.description
+        run = functools.partial(network.run, postprocessor.output, postprocessor.on_device)
+        rows = -(-len(utterance.features) // (description.subsampling * step)) if description.context else None
+        with error_context(f"utterance {utterance.key}"):
+            check_utterance(utterance, postprocessor.options, description, self.name)
+            longest = engine.piece_frames(description)
+            for pieces in _runs(cut(utterance, description, postprocessor.options, step, longest), longest):
+                engine.check_length(description, frame_count(utterance), pieces[0].frames)
+                futures = engine.scheduler.submit(
+                    pieces, run, (network, postprocessor.output, postprocessor.on_device), profile
+                )
+                yield _Part(utterance.key, sum(piece.frames for piece in pieces), futures, rows)
+
+    def _network(self, options: Options) -> tuple[OnnxNetwork, int]:
+        """The graph for `options`, and which of its rows to keep: every one, every second, ..."""
+        factor = options.frame_subsampling_factor or self.subsampling
+        source = self._source.for_request(factor, looped=options.looped)
+        if source not in self._networks:
+            with self._loading:
+                self._networks[source] = self._networks.get(source) or OnnxNetwork(self._engine, source)
+        network = self._networks[source]
+        description = network.description
+        if options.looped and not (description.chunking and description.chunking.looped):
+            raise InputError(f"--looped needs an nnet3 model, or one imported with --looped; {self.name} is not")
+        return network, description.row_step(factor, self.name)
+
+
+def _runs(pieces: Iterator[Piece], frames: int) -> Iterator[list[Piece]]:
+    """Consecutive pieces of about `frames` in all."""
+    for first in pieces:
+        yield [first, *itertools.islice(pieces, max(frames // first.frames - 1, 0))]

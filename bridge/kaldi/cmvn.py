@@ -1,0 +1,18 @@
+"""Read the statistics that compute-cmvn-stats writes."""
+
+import numpy as np
+
+from bridge.errors import InputError
+from bridge.kaldi.objects import open_object
+
+_VARIANCE_FLOOR = 1e-20
+
+
+def read_global_cmvn(rxfilename: str) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The shift and the scale that give each column zero mean and unit variance."""
+    with open_object(rxfilename) as reader:
+        stats = reader.array(2).astype(np.float64)
+        if len(stats) != 2 or stats.shape[1] < 2 or not np.isfinite(stats).all() or stats[0, -1] <= 0:
+            raise InputError(f"expected CMVN statistics (2 rows, the first ending in a count), found {stats.shape}")
+    mean, square = stats[:, :-1] / stats[0, -1]
+    return tuple((-mean).tolist()), tuple((np.maximum(square - mean**2, _VARIANCE_FLOOR) ** -0.5).tolist())

@@ -1,0 +1,1 @@
+"""The gRPC server: its lifecycle, calls, access, admission and metrics."""

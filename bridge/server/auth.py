@@ -1,0 +1,106 @@
+"""Who may use a server: whoever has its token or, on a loopback port with none, its owner."""
+
+import contextlib
+import hmac
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NoReturn, Self
+
+import grpc
+
+from bridge.errors import InputError
+from bridge.rpc.address import Address, UnixAddress
+from bridge.rpc.credentials import TOKEN_FILE_VARIABLE, TOKEN_HEADER, TOKEN_VARIABLE, is_local, read_pem, read_token
+
+log = logging.getLogger(__name__)
+
+_HEALTH_METHODS = "/grpc.health.v1.Health/"
+_ESTABLISHED = "01"
+_HANDLERS: dict[str, Any] = {
+    "unary_unary": grpc.unary_unary_rpc_method_handler,
+    "unary_stream": grpc.unary_stream_rpc_method_handler,
+    "stream_unary": grpc.stream_unary_rpc_method_handler,
+    "stream_stream": grpc.stream_stream_rpc_method_handler,
+}
+
+
+@dataclass(frozen=True)
+class Access:
+    """Who may use a server."""
+
+    token: str = field(default="", repr=False)
+    tls: grpc.ServerCredentials | None = None
+    is_owner_only: bool = False
+    """For a loopback port with no token."""
+
+    @classmethod
+    def require(
+        cls, address: Address, token_file: Path | None, cert: Path | None, key: Path | None, *, insecure: bool
+    ) -> Self:
+        """The access for a server at `address`. One that other hosts can reach is not left open by default."""
+        if bool(cert) != bool(key) or (cert and isinstance(address, UnixAddress)):
+            raise InputError("expected --tls-cert and --tls-key together, and --listen HOST:PORT with them")
+        token = read_token(token_file)
+        if not (insecure or (cert and token) or is_local(address)):
+            raise InputError(
+                f"other hosts can reach {address}: expected --tls-cert, --tls-key and a token "
+                f"(--token-file or ${TOKEN_VARIABLE}), or --insecure"
+            )
+        tls = grpc.ssl_server_credentials([(read_pem(key), read_pem(cert))]) if cert and key else None
+        return cls(token, tls, not (token or insecure or isinstance(address, UnixAddress)))
+
+
+class TokenCheck(grpc.ServerInterceptor):
+    """Refuses every call without the token, but for health checks, before any of its messages is read."""
+
+    def __init__(self, token: str, on_refusal: Callable[[grpc.StatusCode], None]) -> None:
+        self._expected, self._on_refusal = f"Bearer {token}".encode(), on_refusal
+
+    def intercept_service(self, continuation: Callable[..., Any], details: grpc.HandlerCallDetails) -> Any:
+        offered = [str(value).encode() for name, value in details.invocation_metadata if name == TOKEN_HEADER]
+        is_known = any(hmac.compare_digest(value, self._expected) for value in offered)
+        if is_known or details.method.startswith(_HEALTH_METHODS):
+            return continuation(details)
+        return grpc.stream_stream_rpc_method_handler(self._refuse)
+
+    def _refuse(self, _: object, context: grpc.ServicerContext) -> NoReturn:
+        self._on_refusal(grpc.StatusCode.UNAUTHENTICATED)
+        log.warning("Refused a call from %s: its token is missing or wrong", context.peer())
+        context.abort(grpc.StatusCode.UNAUTHENTICATED, f"the token is missing or wrong: set ${TOKEN_FILE_VARIABLE}")
+
+
+class OwnerCheck(grpc.ServerInterceptor):
+    """Refuses every call from another user, but for health checks. `port` must be set before the server starts."""
+
+    def __init__(self, on_refusal: Callable[[grpc.StatusCode], None]) -> None:
+        self.port, self._on_refusal = 0, on_refusal
+
+    def intercept_service(self, continuation: Callable[..., Any], details: grpc.HandlerCallDetails) -> Any:
+        handler = continuation(details)
+        if handler is None or details.method.startswith(_HEALTH_METHODS):
+            return handler
+        kind = next(kind for kind in _HANDLERS if getattr(handler, kind))
+
+        def guarded(request: object, context: grpc.ServicerContext) -> Any:
+            if _socket_owners(int(context.peer().rpartition(":")[2]), self.port) != {os.getuid()}:
+                self._on_refusal(grpc.StatusCode.PERMISSION_DENIED)
+                log.warning("Refused a call from %s: it is another user's", context.peer())
+                remedy = "to let others in, start it with a token or --insecure"
+                context.abort(grpc.StatusCode.PERMISSION_DENIED, f"the server is for its owner alone: {remedy}")
+            return getattr(handler, kind)(request, context)
+
+        return _HANDLERS[kind](guarded, handler.request_deserializer, handler.response_serializer)
+
+
+def _socket_owners(port: int, remote_port: int) -> set[int]:
+    """The users whose open connections join these ports, as Linux lists them."""
+    owners, ends = set(), (f"{port:04X}", f"{remote_port:04X}", _ESTABLISHED)
+    for table in ("tcp", "tcp6"):
+        with contextlib.suppress(OSError):
+            for fields in map(str.split, Path("/proc/net", table).read_text().splitlines()[1:]):
+                if (fields[1][-4:], fields[2][-4:], fields[3]) == ends:
+                    owners.add(int(fields[7]))
+    return owners

@@ -1,0 +1,144 @@
+"""Start and stop a server."""
+
+import contextlib
+import logging
+import resource
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from bridge.engine.engine import Engine
+from bridge.engine.local_model import LocalModel
+from bridge.forward.request import Options
+from bridge.model.folder import ModelFiles
+from bridge.model.source import ModelSource, open_source
+from bridge.rpc.address import Address, TcpAddress
+from bridge.rpc.generated.kaldi_bridge_pb2_grpc import add_BridgeServicer_to_server
+from bridge.rpc.transport import MAX_STREAMS, SERVER_OPTIONS, SERVICE_NAME
+from bridge.server.auth import Access, OwnerCheck, TokenCheck
+from bridge.server.listener import bind, claim, wait_until_closed
+from bridge.server.service import Service
+
+log = logging.getLogger(__name__)
+
+# Threads beyond one a stream, for status calls and refusals. All are started on demand.
+_SPARE_THREADS = 64
+_DESCRIPTORS_A_STREAM = 8
+_HEALTH_THREADS = ThreadPoolExecutor(8, "health")
+
+
+@dataclass
+class RunningServer:
+    """A server that is up."""
+
+    address: Address
+    service: Service
+    _server: grpc.Server
+    _health: health.HealthServicer
+    _claim: contextlib.ExitStack
+
+    def stop(self, grace: float) -> threading.Event:
+        """Take no more calls, and cut off those still open after `grace` seconds. The event marks the end.
+
+        The address is given up at once, so that a successor can start while this one drains.
+        """
+        self._health.enter_graceful_shutdown()
+        stopped = self._server.stop(grace)
+        wait_until_closed(self.address)
+        self._claim.close()
+        return stopped
+
+
+def open_models(
+    models: Iterable[str], transform: str | None, stack: contextlib.ExitStack
+) -> dict[ModelSource, Options]:
+    """Each model's source, open as long as `stack`, and the default options that its folder gives it."""
+    sources = {}
+    for model in models:
+        files = ModelFiles.find(model, transform)
+        source = stack.enter_context(open_source(files.network, files.transform))
+        if source.network.format == "nnet3":  # a request for another subsampling has it read again
+            source.network.keep_copy(stack)
+        sources[source] = Options(frame_subsampling_factor=files.subsampling)
+    return sources
+
+
+@contextlib.contextmanager
+def serving(
+    engine: Engine,
+    sources: Mapping[ModelSource, Options],
+    address: Address,
+    access: Access | None = None,
+    log_level: int = logging.DEBUG,
+) -> Iterator[RunningServer]:
+    """Load each model for its default options, then serve until the block ends."""
+    access = access or Access()
+    _allow_descriptors()
+    with contextlib.ExitStack() as claimed:
+        claimed.enter_context(claim(address))
+        models = [LocalModel(engine, source, defaults) for source, defaults in sources.items()]
+        service = Service(engine, models, log_level)
+        owner_check = OwnerCheck(service.count_error)
+        checks: list[grpc.ServerInterceptor] = [TokenCheck(access.token, service.count_error)] if access.token else []
+        server = grpc.server(
+            ThreadPoolExecutor(MAX_STREAMS + _SPARE_THREADS, "call"),
+            interceptors=[owner_check] if access.is_owner_only else checks,
+            options=SERVER_OPTIONS,
+        )
+        add_BridgeServicer_to_server(service, server)
+        reflection.enable_server_reflection([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+        # Health checks need no token, so they get threads of their own and cannot use up those of real work.
+        health_service = health.HealthServicer(experimental_thread_pool=_HEALTH_THREADS)
+        vars(health.HealthServicer.Check)["experimental_thread_pool"] = _HEALTH_THREADS
+        health_service.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
+        health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
+        running = RunningServer(bind(server, address, access.tls), service, server, health_service, claimed)
+        if isinstance(running.address, TcpAddress):
+            owner_check.port = running.address.port
+        server.start()
+        try:
+            for model in models:
+                log.info("Serving %s on %s, in %s, at %s", model.name, engine.device, engine.precision, running.address)
+            yield running
+        finally:
+            health_service.enter_graceful_shutdown()
+            server.stop(None).wait()
+
+
+def serve_until_signalled(server: RunningServer, drain_seconds: float, announce: Callable[[Address], None]) -> None:
+    """`announce` the address for clients, and serve. The first signal drains, and a second ends the drain."""
+    signals: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda received, _: signals.append(received))
+    announce(_for_clients(server.address))
+    # A signal that lands on another thread is handled only when this one wakes.
+    while not signals:
+        time.sleep(0.1)
+    log.info("Draining %d open streams, for at most %g s", server.service.status().open_streams, drain_seconds)
+    stopped = server.stop(drain_seconds)
+    while len(signals) < 2 and not stopped.wait(0.1):
+        pass
+    status = server.service.status()
+    log.info("Stopped, after %d utterances and %d frames", status.utterances, status.frames)
+
+
+def _for_clients(address: Address) -> Address:
+    if isinstance(address, TcpAddress) and address.host in ("0.0.0.0", "::"):
+        return TcpAddress(socket.gethostname(), address.port)
+    return address
+
+
+def _allow_descriptors() -> None:
+    """Raise the limit on open files, since the usual 1024 is too few for MAX_STREAMS."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = MAX_STREAMS * _DESCRIPTORS_A_STREAM
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))

@@ -1,0 +1,191 @@
+"""The calls of the service, on models in this process."""
+
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, closing, contextmanager, suppress
+
+import grpc
+
+from bridge import __version__
+from bridge.engine.engine import Engine
+from bridge.engine.local_model import LocalModel
+from bridge.engine.pieces import duration_frames
+from bridge.errors import BridgeError, InputError, UnknownModelError, error_context
+from bridge.forward.profile import Profile
+from bridge.forward.request import OutputStream, Utterance
+from bridge.kaldi.text import to_text
+from bridge.rpc import codec, shared_memory
+from bridge.rpc.generated import kaldi_bridge_pb2 as pb
+from bridge.rpc.generated.kaldi_bridge_pb2_grpc import BridgeServicer
+from bridge.rpc.transport import MAX_MESSAGE_BYTES, MAX_STREAMS, printable, status_code
+from bridge.server.admission import STALL_SECONDS, FeatureMemory, without_stalls
+
+log = logging.getLogger(__name__)
+
+
+class Service(BridgeServicer):
+    """The gRPC service. It takes arrays and model ids, never file names."""
+
+    def __init__(self, engine: Engine, models: Sequence[LocalModel], log_level: int) -> None:
+        """Serve `models`. Each stream's end is logged at `log_level`."""
+        self._engine, self._log_level = engine, log_level
+        self._models = {model.model_id: model for model in models}
+        self._memory = FeatureMemory()
+        self._lock = threading.Lock()
+        self._open_streams = self._utterances = self._frames = 0
+        self._errors: Counter[str] = Counter()
+        self._started = time.monotonic()
+
+    def count_error(self, code: grpc.StatusCode) -> None:
+        """Note a call that failed or was refused."""
+        with self._lock:
+            self._errors[code.name] += 1
+
+    def status(self) -> pb.StatusResponse:
+        """The models, the device and the load."""
+        engine = self._engine
+        with self._lock:
+            return pb.StatusResponse(
+                version=__version__,
+                device=str(engine.device),
+                threads=engine.threads,
+                models=[_describe(model, engine.precision) for model in self._models.values()],
+                uptime_seconds=time.monotonic() - self._started,
+                open_streams=self._open_streams,
+                waiting_frames=engine.scheduler.waiting_frames,
+                utterances=self._utterances,
+                frames=self._frames,
+                errors=self._errors,
+                profile=codec.encode_profile(engine.scheduler.totals),
+            )
+
+    def Status(self, request: pb.StatusRequest, context: grpc.ServicerContext) -> pb.StatusResponse:
+        return self.status()
+
+    def Forward(self, request: pb.ForwardRequest, context: grpc.ServicerContext) -> pb.ForwardResponse:
+        with self._call(context), self._memory.utterance(context.is_active) as hold:
+            hold(request.ByteSize())
+            features, ivectors = codec.decode_matrix(request.features), codec.decode_ivectors(request)
+            utterance = Utterance("input", features, ivectors, request.sample_rate)
+            response = pb.ForwardResponse()
+            with closing(self._stream(request.setup, [utterance], Profile())) as outputs:
+                for output in outputs:
+                    if 4 * output.shape[0] * output.shape[1] > MAX_MESSAGE_BYTES:
+                        raise InputError(f"the reply would be over {MAX_MESSAGE_BYTES} bytes: use ForwardStream")
+                    response.output.CopyFrom(codec.encode_matrix(output.whole()))
+            return response
+
+    def ForwardStream(
+        self, requests: Iterator[pb.StreamRequest], context: grpc.ServicerContext
+    ) -> Iterator[pb.StreamResponse]:
+        with self._call(context), ExitStack() as stack:
+            setup = _next(requests, "setup").setup
+            sender = None
+            if setup.wants_shared_memory:
+                with suppress(OSError):  # out of descriptors, say: plain messages still work
+                    sender = stack.enter_context(shared_memory.Sender(context.is_active))
+                yield pb.StreamResponse(shared_memory=sender.offer if sender else pb.SharedMemory())
+                sender = sender if _next(requests, "uses_shared_memory").uses_shared_memory else None
+            profile, count, utterances = Profile(), 0, self._receive(self._find(setup), requests, context)
+            for output in stack.enter_context(closing(self._stream(setup, utterances, profile))):
+                start, count = time.thread_time(), count + 1
+                yield from codec.encode_output(output, sender)
+                profile.transfer_seconds += time.thread_time() - start
+            if setup.wants_profile:
+                yield pb.StreamResponse(profile=codec.encode_profile(profile))
+            route = "shared memory" if sender else "gRPC"
+            log.log(self._log_level, "Done %d utterances for %s over %s: %s", count, context.peer(), route, profile)
+
+    def _receive(
+        self, model: LocalModel, requests: Iterator[pb.StreamRequest], context: grpc.ServicerContext
+    ) -> Iterator[Utterance]:
+        """A stream's utterances. It may rest between them, but is ended if it stalls inside one."""
+
+        def end_stalled() -> None:
+            log.warning("Ending a call from %s: it sent no more of an utterance for %d s", peer, STALL_SECONDS)
+            context.cancel()
+
+        def held(block: pb.Block) -> pb.Block:
+            hold(block.ByteSize())
+            return block
+
+        peer, blocks = context.peer(), (_checked(request, "block").block for request in requests)
+        for first in blocks:
+            key = to_text(first.key)
+            codec.check_size(key, (first.total_rows, first.rows.cols), None)
+            with error_context(f"utterance {key}"):
+                self._engine.check_length(model.description, duration_frames(first.total_rows, model.sample_rate), 0)
+            with self._memory.utterance(context.is_active) as hold:
+                yield codec.decode_utterance(held(first), map(held, without_stalls(blocks, end_stalled)))
+
+    def _stream(self, setup: pb.Setup, utterances: Iterable[Utterance], profile: Profile) -> OutputStream:
+        with closing(self._find(setup).stream(utterances, codec.decode_options(setup), profile)) as outputs:
+            for output in outputs:
+                yield output
+                with self._lock:
+                    self._utterances += 1
+                    self._frames += output.shape[0]
+
+    def _find(self, setup: pb.Setup) -> LocalModel:
+        if setup.precision not in ("", self._engine.precision):
+            raise UnknownModelError(f"this server runs at {self._engine.precision}, not {setup.precision[:20]}")
+        if not setup.model_id and len(self._models) == 1:
+            return next(iter(self._models.values()))
+        if setup.model_id not in self._models:
+            raise UnknownModelError(f"no model has the id {setup.model_id[:200]!r}: Status lists the ids")
+        return self._models[setup.model_id]
+
+    @contextmanager
+    def _call(self, context: grpc.ServicerContext) -> Iterator[None]:
+        """Count a call, and turn any failure into a status code and a log line for that call alone."""
+        peer = context.peer()
+        with self._lock:
+            self._open_streams += 1
+            is_refused = self._open_streams > MAX_STREAMS
+        try:
+            if not is_refused:
+                yield
+                return
+            code, message = grpc.StatusCode.RESOURCE_EXHAUSTED, f"it has its limit of {MAX_STREAMS} streams open"
+        except BridgeError as error:
+            code, message = status_code(error), printable(str(error))[:2000]
+        except (CancelledError, grpc.RpcError):
+            code, message = grpc.StatusCode.UNAVAILABLE, "the call was cut off"
+        except Exception as error:
+            log.exception("A bug in kaldi-bridge ended a call")
+            code, message = grpc.StatusCode.ABORTED, printable(repr(error))[:2000]
+        finally:
+            with self._lock:
+                self._open_streams -= 1
+        self.count_error(code if context.is_active() else grpc.StatusCode.CANCELLED)
+        # A key is a client's text: repr keeps it from forging lines of the log.
+        log.warning("A call from %s failed with %s: %r", peer, code.name, message)
+        context.abort(code, message)
+
+
+def _next(requests: Iterator[pb.StreamRequest], field: str) -> pb.StreamRequest:
+    return _checked(next(requests, pb.StreamRequest()), field)
+
+
+def _checked(request: pb.StreamRequest, field: str) -> pb.StreamRequest:
+    if (found := request.WhichOneof("content")) != field:
+        raise InputError(f"expected a {field} as the next message, found {found or 'nothing'}")
+    return request
+
+
+def _describe(model: LocalModel, precision: str) -> pb.Model:
+    description = model.description
+    return pb.Model(
+        id=model.model_id,
+        name=printable(model.name),
+        precision=precision,
+        input_dim=description.input_dim,
+        output_dim=description.output_dim,
+        ivector_dim=description.ivector_dim,
+        sample_rate=description.sample_rate,
+        frame_subsampling_factor=model.subsampling,
+    )
