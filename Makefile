@@ -31,12 +31,11 @@ $(ROOT)/.kaldi/installed: | $(INSTALLED)
 	$(BIN)/kaldi-bridge install-kaldi $(ROOT)/.kaldi
 	@touch $@
 
-demo: install kaldi ## decode recorded speech through the server; print transcripts and WER
-	@mkdir -p $(ROOT)/build/demo
-	@$(WITH_KALDI) bash $(DEMO)/features.sh $(DEMO)/system $(ROOT)/build/demo/data 2> $(ROOT)/build/demo/log \
-	  || { cat $(ROOT)/build/demo/log >&2; exit 1; }
+demo: install kaldi ## transcribe recorded speech; then decode it through the server, and print the WER
+	$(BIN)/kaldi-bridge transcribe --model $(DEMO)/system/exp --graph $(DEMO)/system/graph \
+	  $(DEMO)/system/test/wav/call-fwd-no-ans.wav --format srt
 	$(BIN)/kaldi-bridge decode --model $(DEMO)/system/exp --graph $(DEMO)/system/graph \
-	  --data $(ROOT)/build/demo/data --out $(ROOT)/build/demo/decode > /dev/null
+	  --data $(DEMO)/system/test --out $(ROOT)/build/demo/decode > /dev/null
 	@cat $(ROOT)/build/demo/decode/{text,wer}
 
 demo-system: kaldi ## train the demo's system again
@@ -52,8 +51,8 @@ hybrid: $(ROOT)/.venv/torch kaldi ## RECIPE= [OUT=]: train a PyTorch model on a 
 wav2vec2: $(ROOT)/.venv/torch kaldi ## [OUT=]: export wav2vec2, build a CTC graph and decode recorded speech
 	@PATH=$$(cd $(BIN) && pwd):$$PATH bash $(ROOT)/kaldi_recipes/wav2vec2/run.sh "$${OUT:-$(ROOT)/build/wav2vec2}"
 
-decode: install kaldi ## MODEL= GRAPH= DATA= OUT= [NJ= CMD= IVECTORS= DEVICE=]
-	@$(BIN)/kaldi-bridge decode --model="$${MODEL:?is required}" --graph="$${GRAPH:?is required}" \
+decode: install kaldi ## MODEL= DATA= OUT= [GRAPH= NJ= CMD= IVECTORS= DEVICE=]
+	@$(BIN)/kaldi-bridge decode --model="$${MODEL:?is required}" $${GRAPH:+--graph="$$GRAPH"} \
 	  --data="$${DATA:?is required}" --out="$${OUT:?is required}" $${NJ:+--nj="$$NJ"} $${CMD:+--cmd="$$CMD"} \
 	  $${IVECTORS:+--ivectors="$$IVECTORS"} $${DEVICE:+--device="$$DEVICE"}
 

@@ -38,9 +38,10 @@ def cached_graph(name: str, build: Callable[[], memoryview]) -> memoryview:
     return content
 
 
-def cached_code(name: str, build: Callable[[], bytes]) -> bytes:
-    """Like `cached_model`, for the search's machine code."""
-    return _cached(f"{name} {_code_digest('search/*.py')}", ".o", build, Path.read_bytes)
+def cached_code(name: str, package: str, build: Callable[[], bytes]) -> bytes:
+    """Like `cached_model`, for the machine code of a function in one of our packages."""
+    sources = _code_digest(f"{package}/*.py"), _code_digest("compiled/*.py")
+    return _cached(f"{name} {sources}", ".o", build, Path.read_bytes)
 
 
 @functools.cache

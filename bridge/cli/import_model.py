@@ -12,7 +12,7 @@ from bridge.importer.foreign.declarations import LAYOUTS, OUTPUT_LAYOUTS
 from bridge.importer.import_file import import_file
 from bridge.kaldi.cmvn import read_global_cmvn
 from bridge.kaldi.tokens import read_tokens
-from bridge.model.description import LengthsForm, WaveformScale
+from bridge.model.description import LengthsForm, Toolkit, WaveformScale
 from bridge.model.import_options import ImportOptions
 from bridge.model.source import ModelSource
 from bridge.overwrites import OutputGuard
@@ -60,6 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--lengths-form", choices=get_args(LengthsForm), help="what the second input holds")
     add("--sample-rate", type=positive(int), default=0, metavar="HZ", help="for a model that takes a waveform")
     add("--waveform-scale", choices=get_args(WaveformScale), help="-1 to 1, unit variance, or 16-bit range")
+    add("--features", choices=get_args(Toolkit), help="whose features it takes, for decoding from audio")
     return parser
 
 

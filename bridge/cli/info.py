@@ -36,6 +36,8 @@ def _lines(d: Description) -> dict[str, str]:
     lines = {"input": f"{_axes(s.input, s.input_layout, d.input_dim)}, {s.dtype}"}
     if d.sample_rate:
         lines["waveform"] = f"{d.sample_rate} Hz, {_SCALES[d.waveform_scale]}"
+    if d.toolkit:
+        lines["features"] = f"those of {d.toolkit}"
     if d.normalization:
         lines["normalised"] = f"over each utterance, {d.normalization}"
     if s.lengths:

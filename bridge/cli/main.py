@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 # name: (module, summary)
 COMMANDS = {
+    "transcribe": ("transcribe", "turn audio files into words, with times and confidences"),
+    "features": ("features", "write the features and online i-vectors that a model takes"),
     "nnet-forward": ("nnet_forward", "Kaldi's nnet-forward, for nnet1 and ONNX models"),
     "nnet3-compute": ("nnet3_compute", "Kaldi's nnet3-compute, for nnet3 and ONNX models"),
     "nnet3-latgen-faster": ("nnet3_latgen_faster", "Kaldi's nnet3-latgen-faster, likewise"),
@@ -59,7 +61,7 @@ def _run(argv: list[str]) -> int:
     if not argv or (command := ALIASES.get(argv[0], argv[0])) not in COMMANDS:
         print(_usage(), *(f"\nUnknown command {word!r}." for word in argv[:1]), sep="\n", file=sys.stderr)
         return 2
-    # numpy's BLAS would start a thread a core in every job, and nothing here uses it.
+    # numpy's BLAS would start a thread a core in every job, and our products with it are small.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # gRPC's failures reach the user through our own messages.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
@@ -105,5 +107,6 @@ def _usage() -> str:
     commands = "\n".join(f"  {name:<22}{summary}" for name, (_, summary) in COMMANDS.items())
     return (
         f"usage: kaldi-bridge COMMAND [--help]\n\n{commands}\n\n"
-        "example:\n  kaldi-bridge decode --model exp/dnn --graph exp/dnn/graph --data data/test --out decode"
+        "examples:\n  kaldi-bridge transcribe --model vosk-model-br-0.8 talk.mp3 --format srt\n"
+        "  kaldi-bridge decode --model exp/dnn --graph exp/dnn/graph --data data/test --out decode"
     )

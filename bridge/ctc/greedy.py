@@ -27,9 +27,20 @@ class Greedy:
 
     def transcript(self, path: Sequence[int]) -> str:
         """The words of `path`."""
-        mark = self._alphabet.word_mark
-        words = (self._word(g) or self._recase(self._letters(g).removeprefix(mark)) for g in self._groups(path))
-        return " ".join(filter(None, words))
+        return " ".join(word for word, _ in self.words(path))
+
+    def words(self, path: Sequence[int]) -> list[tuple[str, list[range]]]:
+        """Each word of `path`, with the frames of each of its tokens."""
+        alphabet, spans, end = self._alphabet, [], 0
+        for column, run in itertools.groupby(path):
+            start, end = end, end + len(list(run))
+            if column not in (alphabet.blank, alphabet.separator):
+                spans.append(range(start, end))
+        frames, words = iter(spans), []
+        for group in self._groups(path):
+            word = self._word(group) or self._recase(self._letters(group).removeprefix(alphabet.word_mark))
+            words.append((word, list(itertools.islice(frames, len(group)))))
+        return [entry for entry in words if entry[0]]
 
     def check(self, paths: Iterable[Sequence[int]]) -> None:
         """Refuse paths that show that the tokens or the blank are not the model's."""

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from bridge.asr.setup import ModelSetup
 from bridge.errors import InputError
 from bridge.kaldi.streams import file_of
-from bridge.kaldi.text import read_map, split_key, to_bytes
+from bridge.kaldi.text import read_map, read_number, split_key, to_bytes
 
 log = logging.getLogger(__name__)
 
@@ -24,10 +25,16 @@ class DataDir:
     keys: list[str]
     tables: dict[str, TextTable]
     references: TextTable | None
+    needs_features: bool
+    """Whether features are to be made from wav.scp."""
+    frame_shift: float
+    """Of the features, in seconds."""
 
     @classmethod
-    def read(cls, folder: Path, *, waveforms: bool, cmvn: bool, ivectors: Path | None) -> Self:
+    def read(cls, folder: Path, setup: ModelSetup) -> Self:
         """Read a data folder. Without utt2spk, each utterance is its own speaker."""
+        needs_features = _needs_features(folder, setup)
+        waveforms, ivectors = needs_features or bool(setup.description.sample_rate), setup.ivectors
         main = "wav.scp" if waveforms else "feats.scp"
         tables = {main: read_scp(folder / main)}
         if waveforms and (folder / "segments").exists():
@@ -36,12 +43,13 @@ class DataDir:
             raise InputError(f"{folder / main}: expected at least one utterance")
         speakers = read_map(folder / "utt2spk") if (folder / "utt2spk").exists() else {}
         tables["utt2spk"] = {key: speakers.get(key, key) for key in keys}
-        if cmvn:
+        if setup.cmvn is not None and not waveforms:
             tables["cmvn.scp"] = read_scp(folder / "cmvn.scp")
         if ivectors:
             tables["ivector_online.scp"] = read_scp(ivectors / "ivector_online.scp")
         references = _read_references(folder / "text", tables["utt2spk"]) if (folder / "text").exists() else None
-        return cls(folder, keys, tables, references)
+        frame_shift = read_number(path, float) if (path := folder / "frame_shift").exists() else 0.01
+        return cls(folder, keys, tables, references, needs_features, frame_shift)
 
     def split(self, jobs: int, *, by_speaker: bool) -> list[list[str]]:
         """Split the keys into at most `jobs` lists, none empty, of about equal length."""
@@ -66,6 +74,18 @@ class DataDir:
             for name, table in self.tables.items()
         }
         return tables | {"spk2utt": {speaker: " ".join(utterances[speaker]) for speaker in wanted["cmvn.scp"]}}
+
+
+def _needs_features(folder: Path, setup: ModelSetup) -> bool:
+    """A folder's own features are used, unless the user asks for others or the model's i-vectors are still to make."""
+    if setup.description.sample_rate or not (folder / "wav.scp").exists():
+        return False
+    if setup.features.given or not (folder / "feats.scp").exists():
+        return True
+    if setup.ivectors or not setup.description.ivector_dim or not setup.model_folder.is_online:
+        return False
+    log.info("With no --ivectors, both features and i-vectors are made from %s", folder / "wav.scp")
+    return True
 
 
 def _read_references(path: Path, keys: Container[str]) -> TextTable:

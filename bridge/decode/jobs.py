@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bridge import __version__
+from bridge.asr.setup import DecodeSetup
+from bridge.decode.commands import audio_steps, best_path_commands, decode_command, input_files, storage_commands
 from bridge.decode.data_dir import TextTable
 from bridge.decode.placement import Placement
-from bridge.decode.setup import DecodeSetup
 from bridge.kaldi.programs import find_program, pipeline
 from bridge.kaldi.streams import file_of
 from bridge.kaldi.text import write_lines, write_map
@@ -96,19 +97,23 @@ class Job:
         self.working.mkdir(parents=True)
         for name, table in tables.items():
             write_map(self.working / name, table.items())
-        decode = pipeline(setup.decode_command(self.working, placement.job_options))
+        decode = pipeline(decode_command(setup, self.working, placement.job_options))
         if placement.launcher:
             # Ending a launcher does not end what it has put on a cluster, so each job watches for its folder to go.
             watch = f"while sleep 1 && kill -0 $me; do [ -d {shlex.quote(str(self.working))} ] || kill $me; done"
             decode = f"{{ me=$BASHPID; ({watch}) > /dev/null 2>&1 & exec {decode}; }}"
-        store = pipeline(*setup.storage_commands())
+        store = pipeline(*storage_commands(setup))
+        preparation = audio_steps(setup, self.working) if _from_audio(setup, tables) else []
         # A launcher may pass on none of the environment. The token itself is never written down.
         settings = [name for name in os.environ if re.fullmatch(r"PATH|KALDI_BRIDGE_(?!TOKEN$)\w+", name)]
         lines = [
             "set -e -o pipefail",
             f"cd {shlex.quote(os.getcwd())}",
             *(f"export {name}={shlex.quote(os.environ[name])}" for name in settings),
+            *map(pipeline, preparation),
             f"{decode} | {store} > {shlex.quote(str(self.working / 'lat.gz'))}",
+            *([pipeline(*best_path_commands(setup, self.working))] if setup.rescoring else []),
+            f"rm -f {shlex.quote(str(self.working))}/*.ark",
             pipeline(["mv", self.working, self.done]),
         ]
         write_lines(script_path(self.out, self.number), lines)
@@ -119,11 +124,17 @@ def fingerprint(setup: DecodeSetup, model_id: str, tables: dict[str, TextTable])
     names = {file_of(value) for name, table in tables.items() if name.endswith(".scp") for value in table.values()}
     if None in names:
         return os.urandom(8).hex()
-    commands = [setup.decode_command(Path(), {}), *setup.storage_commands()]
-    names |= {*map(str, setup.input_files), find_program("latgen-faster-mapped")}
+    from_audio = _from_audio(setup, tables)
+    commands = [decode_command(setup, Path(), {}), *storage_commands(setup)]
+    commands += audio_steps(setup, Path()) if from_audio else []
+    names |= {*map(str, input_files(setup, from_audio=from_audio)), find_program("latgen-faster-mapped")}
     files = {name: os.path.exists(name) and file_stamp(os.stat(name)) for name in sorted(filter(None, names))}
     facts = [__version__, model_id, [pipeline(command) for command in commands], tables, files]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
+
+
+def _from_audio(setup: DecodeSetup, tables: dict[str, TextTable]) -> bool:
+    return "wav.scp" in tables and not setup.description.sample_rate
 
 
 def _size_and_time(path: Path) -> str:

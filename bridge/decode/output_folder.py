@@ -15,7 +15,7 @@ from bridge.overwrites import OutputGuard
 
 log = logging.getLogger(__name__)
 
-_RESULTS = ("text", "ctm", "wer", "greedy.txt", "skipped")
+_RESULTS = ("text", "ctm", "wer", "best_wer", "greedy.txt", "skipped")
 
 
 def check_folder(out: Path, inputs: Iterable[Path]) -> None:

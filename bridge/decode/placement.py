@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from bridge.asr.setup import DecodeSetup
 from bridge.client.server_choice import ServerChoice
-from bridge.decode.setup import DecodeSetup
 from bridge.engine.engine import Engine, EngineResources
 from bridge.errors import InputError
 from bridge.files import scratch_folder

@@ -5,40 +5,48 @@ import os
 import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
+from bridge.asr.discovery import DecodeOverrides, chosen_file, find_setup
+from bridge.asr.network_input import NetworkInput
+from bridge.asr.setup import DecodeSetup
 from bridge.decode.data_dir import DataDir
-from bridge.decode.discovery import DecodeOverrides, chosen_file, find_model_folder, find_setup
 from bridge.decode.jobs import Job, fingerprint, log_path
 from bridge.decode.launcher import run_jobs
 from bridge.decode.output_folder import check_folder, clear_results, locked, replacing_results
 from bridge.decode.placement import Compute, Placement, place
 from bridge.decode.preflight import check_sizes, check_tokens
 from bridge.decode.scoring import read_transcripts, write_ctm, write_wer
-from bridge.decode.setup import DecodeSetup
 from bridge.errors import BridgeError, InputError
 from bridge.kaldi.programs import first_error, use_kaldi
 from bridge.kaldi.symbols import Symbols
 from bridge.kaldi.text import to_text, write_lines, write_map
+from bridge.model.folder import ModelFolder
 from bridge.model.source import open_source
 
 log = logging.getLogger(__name__)
 
 
-def decode(model: Path, overrides: DecodeOverrides, out: Path, compute: Compute, *, trust_tokens: bool) -> str:
+def decode(
+    model: Path, overrides: DecodeOverrides, data_folder: Path, out: Path, compute: Compute, *, trust_tokens: bool
+) -> str:
     """Check everything, fill the decode folder `out`, and return the WER report."""
     use_kaldi()
-    folder = find_model_folder(model, overrides.srcdir)
+    folder = ModelFolder.find(model.absolute(), overrides.srcdir)
     named = [overrides.transition_model, overrides.class_frame_counts, overrides.feature_transform]
-    check_folder(out, [*folder.parts, overrides.data / "text", *map(Path, filter(None, named))])
+    check_folder(out, [*folder.parts, data_folder / "text", *map(Path, filter(None, named))])
     with ExitStack() as stack:
         source = stack.enter_context(
             open_source(folder.network, chosen_file(overrides.feature_transform, folder.transform))
         )
         setup = find_setup(folder, source, overrides)
-        waveforms, cmvn = bool(setup.description.sample_rate), setup.cmvn is not None
-        data = DataDir.read(overrides.data, waveforms=waveforms, cmvn=cmvn, ivectors=setup.ivectors)
-        check_sizes(setup, data)
+        data = DataDir.read(data_folder, setup)
+        if data.needs_features:
+            features = NetworkInput(setup)
+            data = replace(data, frame_shift=features.shift / features.rate)
+        else:
+            check_sizes(setup, data)
         placement = place(compute, source, setup, stack)
         if compute.launcher and not shutil.which(compute.launcher[0]):
             raise InputError(f"--cmd {compute.launcher[0]}: no such program")
@@ -55,7 +63,9 @@ def _run_and_score(setup: DecodeSetup, model_id: str, data: DataDir, out: Path, 
     with locked(out):
         has_results = (out / "text").exists()
         jobs, waiting, run = [], [], os.urandom(4).hex()
-        for number, keys in enumerate(data.split(nj, by_speaker=bool(setup.online_cmvn)), 1):
+        # Statistics that a job gathers for a speaker must not depend on the number of jobs.
+        adapts = data.needs_features and (setup.cmvn is not None or setup.description.ivector_dim > 0)
+        for number, keys in enumerate(data.split(nj, by_speaker=adapts or bool(setup.online_cmvn)), 1):
             tables = data.subset(keys)
             jobs.append(job := Job(out, number, keys, fingerprint(setup, model_id, tables), run, not has_results))
             if not job.collect():
@@ -74,7 +84,7 @@ def _run_and_score(setup: DecodeSetup, model_id: str, data: DataDir, out: Path, 
             write_map(folder / "text", transcripts.items())
             skipped = [key for key in data.keys if key not in transcripts]
             report = "" if skipped else write_wer(setup, data, jobs, transcripts, symbols, folder)
-            write_ctm(setup, jobs, symbols, folder)
+            write_ctm(setup, data, jobs, symbols, folder)
         if skipped:
             raise _incomplete(skipped, out, f"the warnings in {out / 'log'} say why")
         return report

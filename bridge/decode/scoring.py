@@ -4,10 +4,11 @@ import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from bridge.asr.setup import ALIGNMENT_FILES, DecodeSetup
 from bridge.ctc.greedy import Greedy
 from bridge.decode.data_dir import DataDir
 from bridge.decode.jobs import Job
-from bridge.decode.setup import DecodeSetup
+from bridge.decode.sweep import sweep
 from bridge.files import scratch_folder
 from bridge.kaldi import programs
 from bridge.kaldi.symbols import Symbols
@@ -27,19 +28,17 @@ def read_transcripts(jobs: Sequence[Job], symbols: Symbols) -> dict[str, str]:
     return {key: " ".join(map(symbols.word, paths[key])) for key in sorted(paths, key=to_bytes)}
 
 
-def write_ctm(setup: DecodeSetup, jobs: Sequence[Job], symbols: Symbols, out: Path) -> None:
+def write_ctm(setup: DecodeSetup, data: DataDir, jobs: Sequence[Job], symbols: Symbols, out: Path) -> None:
     """Write the best paths' word times. Without word alignment they can be seconds off, so then none are written."""
-    aligners = {"word_boundary.int": "lattice-align-words", "align_lexicon.int": "lattice-align-words-lexicon"}
-    places = [setup.graph / folder / name for name in aligners for folder in ("phones", "")]
-    if not (path := next(filter(Path.exists, places), None)):
-        log.warning("No CTM: neither %s nor its phones folder has %s", setup.graph, " or ".join(aligners))
+    if not (path := setup.word_alignment):
+        log.warning("No CTM: neither %s nor its phones folder has %s", setup.graph, " or ".join(ALIGNMENT_FILES))
         return
-    scale = setup.beams.acoustic_scale / setup.beams.post_decode_acwt
+    aligner = "lattice-align-words" if path.name == "word_boundary.int" else "lattice-align-words-lexicon"
     text = programs.run(
         ["gunzip", "-c", *(job.result for job in jobs)],
-        ["lattice-1best", f"--acoustic-scale={scale}", "ark:-", "ark:-"],
-        [aligners[path.name], path, setup.transition_model, "ark:-", "ark:-"],
-        ["nbest-to-ctm", f"--frame-shift={setup.frame_shift}", "--precision=3", "ark:-", "-"],
+        ["lattice-1best", f"--acoustic-scale={setup.beams.stored_scale}", "ark:-", "ark:-"],
+        [aligner, path, setup.transition_model, "ark:-", "ark:-"],
+        ["nbest-to-ctm", f"--frame-shift={setup.seconds_a_frame(data.frame_shift)}", "--precision=3", "ark:-", "-"],
         log_file=jobs[0].out / "log" / "ctm.log",
     )
     rows = (line.rstrip(" ").rpartition(" ") for line in text.split("\n") if line)
@@ -71,7 +70,18 @@ def write_wer(
         lines.append(f"Greedy WER {_score(data.references, greedy)[0].removeprefix('%WER ')}")
         lines.append(f"Out of vocabulary (OOV) {100 * unknown / len(words):.2f}% [ {unknown} / {len(words)} ]")
     write_lines(out / "wer", lines)
+    write_lines(out / "best_wer", [best := _best_wer(setup, data.references, jobs, symbols)])
+    log.info("The best of the sweep is %s", best)
     return "\n".join(lines)
+
+
+def _best_wer(setup: DecodeSetup, references: Mapping[str, str], jobs: Sequence[Job], symbols: Symbols) -> str:
+    """compute-wer's first line for the language weight and insertion penalty with the fewest errors."""
+    lines = []
+    for weights, paths in sweep([job.result for job in jobs], references, setup.beams).items():
+        line = _score(references, {key: " ".join(map(symbols.word, words)) for key, words in paths.items()})[0]
+        lines.append(f"{line} at language weight {weights.language:g}, insertion penalty {weights.penalty:g}")
+    return min(lines, key=lambda line: int(line.split()[3]))  # %WER 2.50 [ 5 / 200, ...
 
 
 def _score(references: Mapping[str, str], transcripts: Mapping[str, str]) -> list[str]:

@@ -10,11 +10,11 @@ from bridge.dropin.guard import guard_inputs
 from bridge.dropin.ivectors import with_ivectors
 from bridge.dropin.network import open_forwarder
 from bridge.dropin.options import LatgenOptions
-from bridge.dropin.priors import read_log_priors
 from bridge.dropin.tables import read_inputs, write_outputs
 from bridge.errors import InputError
 from bridge.forward.request import Output, Utterance
 from bridge.model.input_file import InputFile
+from bridge.model.priors import read_log_priors
 from bridge.model.source import open_source
 
 

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from bridge.dropin.guard import guard_inputs
 from bridge.dropin.network import open_forwarder
 from bridge.dropin.options import NnetForwardOptions
-from bridge.dropin.priors import read_log_priors
 from bridge.dropin.tables import read_inputs, write_outputs
 from bridge.errors import InputError
 from bridge.forward.request import Output
 from bridge.kaldi.log import verbose_level
 from bridge.kaldi.writers import Write, open_writer
+from bridge.model.priors import read_log_priors
 from bridge.model.source import open_source
 
 log = logging.getLogger(__name__)

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from bridge.dropin.priors import PRIOR_FLOOR
 from bridge.errors import InputError
 from bridge.forward.request import Options
 from bridge.kaldi.options import StandardOptions, option
+from bridge.model.priors import PRIOR_FLOOR
 from bridge.rpc.address import ENVIRONMENT_VARIABLE
 from bridge.search.options import SEARCH_HELP, SearchOptions
 

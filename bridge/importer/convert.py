@@ -15,7 +15,7 @@ from bridge.importer.input_steps import InputSteps
 from bridge.importer.nnet1.network import in_series, read_network
 from bridge.importer.nnet3.compiler import compile_nnet3
 from bridge.importer.nnet3.reader import read_nnet3
-from bridge.model.description import Description, Signature, read_normalization
+from bridge.model.description import TOOLKIT_KEY, Description, Signature, read_normalization
 from bridge.model.onnx_header import DESCRIPTION_KEY, SEAL_KEY, read_onnx_header, seal
 from bridge.model.source import ModelFile, ModelSource
 
@@ -33,6 +33,7 @@ _ONLY_FOR = {
     "lengths_form": ("--lengths-form", ("onnx",)),
     "sample_rate": ("--sample-rate", ("onnx",)),
     "waveform_scale": ("--waveform-scale", ("onnx",)),
+    "features": ("--features", ("onnx",)),
 }
 
 Imported = tuple[onnx.ModelProto, Description]
@@ -106,6 +107,10 @@ def _from_onnx(source: ModelSource) -> Imported:
             _load_weights(model, file)
         except (DecodeError, ValueError, onnx.checker.ValidationError) as error:
             raise InputError(f"cannot read it as an ONNX model: {error}") from None
+        if toolkit := source.options.features:
+            metadata = {"normalize_type": "per_feature"} if toolkit == "nemo" else {}
+            metadata |= {entry.key: entry.value for entry in model.metadata_props}
+            onnx.helper.set_model_props(model, metadata | {TOOLKIT_KEY: toolkit})
         if file.description is None:
             return model, describe(model, source.options)
     # Whatever edited an imported file, a quantiser say, may have made utterances depend on their neighbours.

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from bridge.cache import cached_model
 from bridge.errors import error_context
-from bridge.model.description import Description, read_normalization
+from bridge.model.description import Description, read_normalization, read_toolkit
 from bridge.model.device import Precision
 from bridge.model.import_options import ImportOptions
 from bridge.model.onnx_header import DESCRIPTION_KEY, read_onnx_header
@@ -44,6 +44,6 @@ def prepare(source: ModelSource, precision: Precision = "float32") -> tuple[byte
     metadata = read_onnx_header(io.BytesIO(content)).metadata
     with error_context(source.name):
         description = Description.from_json(metadata[DESCRIPTION_KEY])
-        return content, replace(
-            description, normalization="" if description.sample_rate else read_normalization(metadata)
-        )
+        if description.sample_rate:
+            return content, description
+        return content, replace(description, normalization=read_normalization(metadata), toolkit=read_toolkit(metadata))

@@ -145,6 +145,21 @@ class ObjectReader:
             return self._alignment()
         return self._binary_array(ndim) if self.binary else self._text_array(ndim)
 
+    def symmetric(self) -> Array:
+        """A symmetric matrix, of which only the lower triangle is stored."""
+        if not self.binary:
+            values = _parse(self._bracketed("symmetric matrix").split(), np.float64)
+        elif (form := self.token()) not in ("FP", "DP") or (rows := self.integer()) < 0:
+            raise InputError(f"expected a symmetric matrix, found {form[:20]!r}")
+        else:
+            dtype = np.dtype("<f4" if form == "FP" else "<f8")
+            values = np.frombuffer(self.read(rows * (rows + 1) // 2 * dtype.itemsize), dtype)
+        if (size := math.isqrt(2 * len(values))) * (size + 1) != 2 * len(values):
+            raise InputError(f"expected the triangle of a symmetric matrix, found {len(values)} numbers")
+        matrix, lower = np.empty((size, size)), np.tri(size, dtype=bool)
+        matrix[lower] = matrix.T[lower] = values
+        return matrix
+
     def _alignment(self) -> NDArray[np.int32]:
         """A table's vector of integers. Unlike other lists, it gives each one's size, and has no brackets."""
         if not self.binary:

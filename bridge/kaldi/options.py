@@ -27,7 +27,7 @@ def option(default: T, doc: str, *, ours: bool = False) -> T:
 class StandardOptions:
     """The options that every Kaldi program has."""
 
-    # OptionsT of Kaldi's that steer only its own computation: they are accepted and have no effect.
+    # Options of Kaldi's that steer only its own computation: they are accepted and have no effect.
     IGNORED: ClassVar[tuple[str, ...]] = ()
 
     config: str = option("", "Configuration file to read (this option may be repeated)")
@@ -68,10 +68,15 @@ def parse_arguments(cls: type[OptionsT], arguments: Sequence[str]) -> tuple[Opti
     return cls(**{name: value for name, value in configured + given if name}), positionals
 
 
+def read_config(cls: type[OptionsT], path: Path) -> OptionsT:
+    """The options in a config file."""
+    return parse_arguments(cls, [f"--config={path}"])[0]
+
+
 def without_our_options(cls: type[OptionsT], arguments: Sequence[str]) -> list[str]:
     """`arguments` without the options that Kaldi's program lacks."""
     ours = {field.name for field in dataclasses.fields(cls) if field.metadata["ours"]}
-    return [word for word in arguments if not word.startswith("--") or _field_name(word) not in ours]
+    return [word for word in arguments if not word.startswith("--") or field_name(word) not in ours]
 
 
 def flag_of(name: str) -> str:
@@ -86,7 +91,8 @@ def to_arguments(options: Mapping[str, object]) -> list[str]:
     return [f"{flag_of(name)}={text}" for name, text in texts.items()]
 
 
-def _field_name(word: str) -> str:
+def field_name(word: str) -> str:
+    """The field that an option such as `--max-active=7000` sets."""
     return word[2:].partition("=")[0].lower().replace("-", "_")
 
 
@@ -95,6 +101,15 @@ def config_lines(path: Path) -> Iterator[tuple[int, str]]:
     for number, line in read_lines(path):
         if line := line.partition("#")[0].strip():
             yield number, line
+
+
+def config_words(path: Path) -> list[str]:
+    """The options in a file such as cmvn_opts, which may have several on a line."""
+    words = [word for _, line in config_lines(path) for word in line.split()]
+    for word in words:
+        if not word.startswith("--"):
+            raise InputError(f"{path}: expected options such as --name=value, found {word!r}")
+    return words
 
 
 def _read_config(cls: type[OptionsT], path: str) -> Iterator[tuple[str, Any]]:
@@ -106,7 +121,7 @@ def _read_config(cls: type[OptionsT], path: str) -> Iterator[tuple[str, Any]]:
 
 
 def _parse_option(cls: type[OptionsT], word: str) -> tuple[str, Any]:
-    name, (_, equals, value) = _field_name(word), word.partition("=")
+    name, (_, equals, value) = field_name(word), word.partition("=")
     if any(fnmatch.fnmatch(name.replace("_", "-"), pattern) for pattern in cls.IGNORED):
         return "", None
     default = next((field.default for field in dataclasses.fields(cls) if field.name == name), ...)

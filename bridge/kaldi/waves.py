@@ -75,31 +75,36 @@ def _load(location: str) -> Wave:
         with open_input(location) as stream:
             in_archive = split_offset(location)[1] is not None
             content = _read_record(ObjectReader(stream)) if in_archive else stream.read()
-        # A file may lack its last pad byte, which is harmless.
-        claimed = int.from_bytes(content[4:8], "little") + 8 if content.startswith(b"RIFF") else 0
-        if is_file_name(location) and len(content) + 1 < claimed < _UNKNOWN_SIZE:
-            raise InputError(f"the data is cut short: expected {claimed} bytes, found {len(content)}")
-        return _decode(_with_true_size(content))
+        if is_file_name(location):
+            check_whole(content, len(content))
+        return _decode(with_true_size(content, len(content)))
 
 
-def _with_true_size(content: bytes) -> bytes:
-    """A WAV file whose header gives its true size.
+def check_whole(head: bytes, size: int) -> None:
+    """Refuse a WAV file of `size` bytes whose header, in `head`, claims more. libsndfile would read what there is."""
+    claimed = int.from_bytes(head[4:8], "little") + 8 if head.startswith(b"RIFF") else 0
+    if size + 1 < claimed < _UNKNOWN_SIZE:  # a file may lack its last pad byte, which is harmless
+        raise InputError(f"the data is cut short: expected {claimed} bytes, found {size}")
+
+
+def with_true_size(head: bytes, size: int) -> bytes:
+    """The start of a WAV file of `size` bytes, with that size in its header.
 
     libsndfile takes a WAV header's size of 0 at its word. As in Kaldi, it means the rest of the data.
     """
     at = 12
-    while content.startswith(b"RIFF") and at + 8 <= len(content):
-        name, size = struct.unpack_from("<4sI", content, at)
-        if name == b"data" and not (size and content[4:8].strip(b"\0")):
-            riff_size, data_size = (struct.pack("<I", min(len(content) - end, 2**32 - 1)) for end in (8, at + 8))
-            return b"".join([b"RIFF", riff_size, content[8 : at + 4], data_size, memoryview(content)[at + 8 :]])
-        at = len(content) if name == b"data" else at + 8 + size + size % 2
-    return content
+    while head.startswith(b"RIFF") and at + 8 <= len(head):
+        name, claimed = struct.unpack_from("<4sI", head, at)
+        if name == b"data" and not (claimed and head[4:8].strip(b"\0")):
+            riff_size, data_size = (struct.pack("<I", min(size - end, 2**32 - 1)) for end in (8, at + 8))
+            return b"".join([b"RIFF", riff_size, head[8 : at + 4], data_size, memoryview(head)[at + 8 :]])
+        at = len(head) if name == b"data" else at + 8 + claimed + claimed % 2
+    return head
 
 
 def _read_record(reader: ObjectReader) -> bytes:
     if not (head := bytes(reader.read(8))).startswith(b"RIFF"):
-        raise InputError(f"expected a WAV recording, since the model takes a waveform; found {head!r}")
+        raise InputError(f"expected a WAV recording; found {head!r}")
     return head + reader.read(struct.unpack("<I", head[4:])[0])
 
 
@@ -107,7 +112,7 @@ def _decode(content: bytes) -> Wave:
     try:
         return Wave(*soundfile.read(io.BytesIO(content), dtype="float32", always_2d=True))
     except soundfile.LibsndfileError as error:
-        raise InputError(f"expected audio, since the model takes a waveform: {error.error_string}") from None
+        raise InputError(f"expected audio: {error.error_string}") from None
 
 
 def _mono(wave: Wave, channel: int | None) -> Wave:

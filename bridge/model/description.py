@@ -19,6 +19,24 @@ Batching = Literal["padded", "equal", "alone"]
 LengthsForm = Literal["count", "fraction", "mask", "padding-mask"]
 OutputKind = Literal["probabilities", "log-probabilities", "logits"]
 WaveformScale = Literal["unit", "standard", "int16"]
+Toolkit = Literal["icefall", "wenet", "nemo"]
+
+TOOLKIT_KEY = "features"
+# How the `model_type` begins that each toolkit's export script for sherpa-onnx writes.
+_MODEL_TYPES: dict[Toolkit, tuple[str, ...]] = {
+    "icefall": ("zipformer",),
+    "wenet": ("wenet",),
+    "nemo": ("encdecctc", "encdechybrid"),
+}
+
+
+def read_toolkit(metadata: Mapping[str, str]) -> Toolkit | None:
+    """Whose features an exported model takes, if its metadata says."""
+    named = (toolkit for toolkit in _MODEL_TYPES if toolkit == metadata.get(TOOLKIT_KEY))
+    model_type = metadata.get("model_type", "").lower()
+    # GigaAM's exports have NeMo's type, but features of their own.
+    typed = (t for t, starts in _MODEL_TYPES.items() if model_type.startswith(starts) and "is_giga_am" not in metadata)
+    return next(named, None) or next(typed, None)
 
 
 def read_normalization(metadata: Mapping[str, str]) -> str:
@@ -96,6 +114,8 @@ class Description:
     transform_digest: str = ""
     normalization: str = ""
     """`per_feature` or `all_features`, over each utterance. It is not stored, since the file's own metadata says it."""
+    toolkit: Toolkit | None = None
+    """Whose features it takes. Like `normalization`, it comes from the file's own metadata."""
 
     @property
     def ivector_dim(self) -> int:
@@ -124,7 +144,8 @@ class Description:
 
     def to_json(self) -> str:
         """The description as it is stored in an imported file."""
-        fields = {name: value for name, value in dataclasses.asdict(self).items() if name != "normalization"}
+        fields = dataclasses.asdict(self)
+        del fields["normalization"], fields["toolkit"]
         return json.dumps({"format_version": FORMAT_VERSION, **fields})
 
     @classmethod

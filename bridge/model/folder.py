@@ -1,26 +1,61 @@
-"""The one reader of model folders: where Kaldi's scripts keep a model's parts, and what they record of it."""
+"""The one reader of model folders: where Kaldi's scripts and Vosk keep a model's parts, and what they record."""
 
 import mmap
 import os
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 from bridge.errors import InputError
-from bridge.kaldi.options import config_lines
+from bridge.kaldi.options import StandardOptions, config_lines, option, read_config
 from bridge.kaldi.text import read_number
 
-_NETWORKS = ("final.nnet", "final.mdl", "final.raw", "final.onnx", "model.onnx")
+_NETWORKS = ("final.nnet", "final.mdl", "am/final.mdl", "final.raw", "final.onnx", "model.onnx")
 _TRANSFORM = "final.feature_transform"
 _COUNTS = ("prior_counts", "ali_train_pdf.counts")
 _SUBSAMPLING = "frame_subsampling_factor"
 # chain2, prepare_online_decoding.sh and Vosk each keep the factor among other settings.
-_SETTINGS = ("init/info.txt", "conf/online.conf", "conf/model.conf")
+_CONFIGS = ("conf/online.conf", "conf/model.conf")
+_SETTINGS = ("init/info.txt", *_CONFIGS)
+# HCLr.fst is half of a graph that is composed during the search.
+_GRAPHS = ("HCLG.fst", "graph/HCLG.fst", "HCLr.fst", "graph/HCLr.fst")
 _OTHER_PARTS = (
     *("cmvn_opts", "delta_opts", "splice_opts", "online_cmvn", "online_cmvn_opts"),
     *("global_cmvn.stats", "global_cmvn_stats.mat", "final.ie.id", "final.mat", "tree", "phones.txt"),
 )
+
+
+@dataclass
+class OnlineSettings(StandardOptions):
+    """What online.conf or Vosk's model.conf says. Zero or empty means that it is silent."""
+
+    IGNORED = (
+        *("endpoint.*", "ivector-silence-weighting.*", "computation.*", "optimization.*", "debug-computation"),
+        *("frame-subsampling-factor", "frames-per-chunk", "extra-left-context-initial", "plp-config"),
+        *("beam-delta", "prune-interval", "hash-ratio", "memory-pool-*", "determinize-*", "*-determinize"),
+        *("delta", "max-mem", "minimize", "do-endpointing", "online", "chunk-length", "word-symbol-table"),
+    )
+
+    acoustic_scale: float = option(0.0, "Scale on the log-likelihoods")
+    beam: float = option(0.0, "Decoding beam")
+    lattice_beam: float = option(0.0, "Lattice beam")
+    max_active: int = option(0, "Most active states")
+    min_active: int = option(0, "Fewest active states")
+    feature_type: str = option("", "mfcc or fbank")
+    mfcc_config: str = option("", "The options of MFCCs")
+    fbank_config: str = option("", "The options of filterbanks")
+    add_pitch: bool = option(False, "Append pitch features")
+    online_pitch_config: str = option("", "The options of pitch features")
+    cmvn_config: str = option("", "The options of online CMVN on the network's input")
+    global_cmvn_stats: str = option("", "The statistics that online CMVN starts from")
+    ivector_extraction_config: str = option("", "The options and files of the i-vector extractor")
+
+
+# Vosk's flat layout has no config: these are built into Vosk.
+_FLAT_SETTINGS = OnlineSettings(acoustic_scale=1.0, beam=13.0, lattice_beam=6.0, max_active=7000)
+_FLAT_SUBSAMPLING = 3
 
 
 @dataclass(frozen=True)
@@ -31,20 +66,74 @@ class ModelFolder:
     path: Path
 
     @classmethod
-    def find(cls, model: Path) -> Self:
-        """`model` is an experiment folder, or a network in one."""
+    def find(cls, model: Path, srcdir: Path | None = None) -> Self:
+        """`model` is an experiment folder or a published model's, or a network in one. `srcdir` replaces the folder."""
+        if srcdir:
+            if not srcdir.is_dir():
+                raise InputError(f"{srcdir}: no such folder")
+            return cls(cls.find(model).network, srcdir.absolute())
         if not model.exists():
             raise InputError(f"{model}: no such file or folder")
         if not model.is_dir():
-            return cls(model, model.parent)
+            home = model.absolute().parent
+            is_vosk = home.name == "am" and (home.parent / "conf/model.conf").exists()
+            return cls(model, home.parent if is_vosk else model.parent)
         for name in _NETWORKS:
-            if (model / name).exists() and (name != "final.mdl" or _has_network(model / name)):
+            if (model / name).exists() and (not name.endswith(".mdl") or _has_network(model / name)):
                 return cls(model / name, model)
         raise InputError(f"{model}: expected an experiment folder with a network in one of {', '.join(_NETWORKS)}")
 
     def file(self, *names: str) -> Path | None:
         """The first of `names` that the folder has."""
         return next((self.path / name for name in names if (self.path / name).exists()), None)
+
+    def locate(self, name: str) -> Path:
+        """A file that one of the folder's configs names, by a path that may be of the machine that made the folder."""
+        parts = Path(name).parts
+        endings = [os.path.join(*parts[start:]) for start in range(bool(Path(name).anchor), len(parts))]
+        if found := self.file(*endings) or (Path(name) if os.path.isfile(name) else None):
+            return found
+        raise InputError(f"{self.path}: expected to find {os.path.join('', *parts[-2:])}, which its config names")
+
+    @property
+    def _is_flat(self) -> bool:
+        """Whether it has Vosk's flat layout. An experiment folder is told from that by its cmvn_opts."""
+        has_parts = self.file("mfcc.conf", "fbank.conf") and self.file("HCLG.fst", "HCLr.fst")
+        return bool(has_parts and self.network.name == "final.mdl" and not self.file("cmvn_opts"))
+
+    @property
+    def is_online(self) -> bool:
+        """Whether it was made for an online decoder, which runs a network from start to end without chunks."""
+        return self._is_flat or bool(self.file(*_CONFIGS))
+
+    @cached_property
+    def settings(self) -> OnlineSettings:
+        """Its beams and the files of its front end, as far as it records them."""
+        if path := self.file(*_CONFIGS):
+            return read_config(OnlineSettings, path)
+        return _FLAT_SETTINGS if self._is_flat else OnlineSettings()
+
+    @property
+    def graph(self) -> Path | None:
+        """The folder of its own graph."""
+        return path.parent if (path := self.file(*_GRAPHS)) else None
+
+    @property
+    def online_cmvn(self) -> tuple[list[str], Path] | None:
+        """The options and global statistics of online CMVN, if a config or Vosk's layout asks for it."""
+        if config := self.settings.cmvn_config:
+            return [f"--config={self.locate(config)}"], self.locate(self.settings.global_cmvn_stats)
+        stats = self.file("global_cmvn.stats") if self._is_flat else self.file("am/global_cmvn.stats")
+        return ([], stats) if stats else None
+
+    @property
+    def rescoring(self) -> tuple[Path, Path] | None:
+        """The graph's own language model, and the larger one that is to replace it."""
+        if not self.file("rescore/G.carpa"):
+            return None
+        if not self.file("rescore/G.fst"):
+            raise InputError(f"{self.path / 'rescore'}: expected G.fst, the graph's language model, beside G.carpa")
+        return self.path / "rescore/G.fst", self.path / "rescore/G.carpa"
 
     @property
     def parts(self) -> list[Path]:
@@ -74,7 +163,7 @@ class ModelFolder:
                     if not re.fullmatch("[1-9][0-9]{0,2}", found[1]):
                         raise InputError(f"{path}: line {number}: expected a factor such as 3, found {found[1]!r}")
                     return int(found[1])
-        return 0
+        return _FLAT_SUBSAMPLING if self._is_flat else 0
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bridge.model.description import LengthsForm, WaveformScale
+from bridge.model.description import LengthsForm, Toolkit, WaveformScale
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class ImportOptions:
     lengths_form: LengthsForm | None = None
     sample_rate: int = 0
     waveform_scale: WaveformScale | None = None
+    features: Toolkit | None = None
 
     # Steps to put in front of the network: (x + shift) * scale, and splicing.
     shift: tuple[float, ...] = ()

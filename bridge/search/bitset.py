@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from bridge.compiled.instructions import trailing_zeros
+from bridge.compiled.kernels import inline, signed, unsigned
 from bridge.kaldi.objects import Array
-from bridge.search.instructions import trailing_zeros
-from bridge.search.kernels import inline, signed, unsigned
 
 
 def empty_bitset(size: int) -> Array:

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy import float32, int32, uint32
 
+from bridge.compiled.instructions import minimum, prefetch
+from bridge.compiled.kernels import inline, kernel, signed, unsigned
 from bridge.kaldi.objects import Array
 from bridge.search.graph import UNREACHABLE, Graph
-from bridge.search.instructions import minimum, prefetch
-from bridge.search.kernels import inline, kernel, signed, unsigned
 from bridge.search.trellis import ORIGIN, Trellis
 
 _INFINITY = float32(np.inf)

@@ -4,11 +4,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from bridge.compiled.kernels import inline, kernel
 from bridge.errors import InputError
 from bridge.kaldi.fst import Fst
 from bridge.kaldi.objects import Array
 from bridge.kaldi.transition_model import TransitionModel
-from bridge.search.kernels import inline, kernel
 
 STATE = np.dtype([("emitting", "<u4"), ("final", "<f4"), ("epsilons", "<u4")], align=True)
 ARC = np.dtype([("next", "<u4"), ("weight", "<f4"), ("pdf", "<u4")], align=True)

@@ -4,10 +4,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from bridge.compiled.kernels import inline, kernel, signed
 from bridge.errors import InputError
 from bridge.kaldi.objects import Array
 from bridge.search.graph import Graph
-from bridge.search.kernels import inline, kernel, signed
 from bridge.search.trellis import Trellis
 
 ARC = np.dtype(

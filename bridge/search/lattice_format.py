@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from bridge.compiled.kernels import inline, kernel
 from bridge.kaldi.encoding import Encoded
 from bridge.kaldi.fst import MAGIC
 from bridge.kaldi.objects import Array
-from bridge.search.kernels import inline, kernel
 from bridge.search.lattice import FINAL, Lattice
 
 _VECTOR_VERSION = 2
@@ -24,10 +24,15 @@ def encode_lattice(lattice: Lattice, *, compact: bool, binary: bool) -> Encoded:
     symbols = int(lattice.arcs["length"].sum(dtype=np.int64))
     words = np.empty(4 * states + 5 * arcs + (states + arcs + symbols if compact else 0), "<i4")
     write_states(lattice, compact, words, words.view("<f4"))
-    names = b"vector", b"compactlattice44" if compact else b"lattice4"
-    head = MAGIC + b"".join(struct.pack("<i", len(name)) + name for name in names)
+    head = header_start(compact=compact)
     head += struct.pack("<iiQqqq", _VECTOR_VERSION, 0, _EXPANDED_AND_MUTABLE, 0, states, 0)
     return Encoded(head, [words.data.cast("B")], 1)
+
+
+def header_start(*, compact: bool) -> bytes:
+    """How a binary lattice begins: with the names of its FST type and arc type."""
+    names = b"vector", b"compactlattice44" if compact else b"lattice4"
+    return MAGIC + b"".join(struct.pack("<i", len(name)) + name for name in names)
 
 
 @kernel

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy import float32, uint32
 
+from bridge.compiled.kernels import inline, kernel, signed, unsigned
 from bridge.kaldi.objects import Array
 from bridge.search.bitset import empty_bitset, has_bit, pop_next, set_bit
-from bridge.search.kernels import inline, kernel, signed, unsigned
 from bridge.search.lattice import ARC, EPSILON, Lattice
 
 

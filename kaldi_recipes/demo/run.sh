@@ -122,7 +122,9 @@ echo "${cmvn_opts[*]}" >"$out/exp/cmvn_opts"
 fstconvert --fst_type=vector dnn/HCLG.fst "$out/graph/HCLG.fst"
 cp lang/words.txt "$out/graph"
 cp lang/word_boundary.int "$out/graph/phones"
-cp -RL corpus/test corpus/mfcc.conf "$out"
+cp -RL corpus/test "$out"
+cp corpus/mfcc.conf "$out/exp"
+awk '{ print $1, "wav/" $1 ".wav" }' "$out/test/utt2spk" >"$out/test/wav.scp"
 
 echo "7/7 Test"
 "$recipe/features.sh" "$out" data/test

@@ -1,6 +1,7 @@
 """Read the file of --class-frame-counts."""
 
 import logging
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +14,9 @@ log = logging.getLogger(__name__)
 PRIOR_FLOOR = 1e-10
 
 
-def read_log_priors(rxfilename: str, scale: float = 1.0, floor: float = PRIOR_FLOOR) -> NDArray[np.float32] | None:
+def read_log_priors(
+    rxfilename: str | Path | None, scale: float = 1.0, floor: float = PRIOR_FLOOR
+) -> NDArray[np.float32] | None:
     """The scaled log-priors of a vector of pdf counts; None if no file is named."""
     if not rxfilename:
         return None

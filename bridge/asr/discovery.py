@@ -4,13 +4,14 @@ import logging
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from bridge.asr.agreement import check_outputs
+from bridge.asr.setup import DecodeSetup, ModelSetup, default_beams
 from bridge.ctc.graph import CtcGraph
-from bridge.decode.setup import DecodeSetup, default_beams
 from bridge.errors import InputError
+from bridge.features.front_end import FeatureOverrides
 from bridge.importer.prepare import prepare
 from bridge.kaldi.objects import open_object
 from bridge.kaldi.options import flag_of
-from bridge.kaldi.text import read_number
 from bridge.kaldi.transition_model import TransitionModel
 from bridge.model.description import Description
 from bridge.model.folder import ModelFolder
@@ -19,13 +20,14 @@ from bridge.search.options import choose_search
 
 log = logging.getLogger(__name__)
 
+_ONE_CHUNK = {"frames_per_chunk": 1 << 30, "extra_left_context": 0, "extra_right_context": 0}
+
 
 @dataclass(frozen=True)
 class DecodeOverrides:
     """What the user says of a decode. None leaves it to the folders; an empty file name means none."""
 
-    graph: Path
-    data: Path
+    graph: Path | None = None
     search: str | None = None
     srcdir: Path | None = None
     ivectors: Path | None = None
@@ -36,14 +38,7 @@ class DecodeOverrides:
     frame_subsampling_factor: int | None = None
     beams: dict[str, float] = field(default_factory=dict)
     chunks: dict[str, int] = field(default_factory=dict)
-
-
-def find_model_folder(model: Path, srcdir: Path | None) -> ModelFolder:
-    """The network that `model` names, with `srcdir` in place of the folder that it is in."""
-    found = ModelFolder.find(model.absolute())
-    if srcdir and not srcdir.is_dir():
-        raise InputError(f"{srcdir}: no such folder")
-    return replace(found, path=srcdir.absolute()) if srcdir else found
+    features: FeatureOverrides = field(default_factory=FeatureOverrides)
 
 
 def chosen_file(choice: str | None, default: Path | None) -> Path | None:
@@ -58,13 +53,12 @@ def find_setup(model_folder: ModelFolder, source: ModelSource, overrides: Decode
 
     The model is converted here, once, so that jobs and the server find it in the cache.
     """
-    graph = overrides.graph.absolute()
+    graph = _find_graph(model_folder, overrides.graph)
     ctc = CtcGraph.read(graph)
     folders = [graph] if ctc else [model_folder.path, graph, graph.parent]
     places = [folder / "final.mdl" for folder in folders]
     if source.network.has_transition_model and not ctc:
         places = [model_folder.network]
-    _first([graph / "HCLG.fst"])
     transition_model = _first([overrides.transition_model] if overrides.transition_model else places)
     with open_object(transition_model) as reader:
         transitions = TransitionModel.read(reader)
@@ -80,7 +74,6 @@ def find_setup(model_folder: ModelFolder, source: ModelSource, overrides: Decode
             f"{model_folder.network} looks like a chain model, but {model_folder.path} records no subsampling: "
             "give --frame-subsampling-factor, which is 3 for most"
         )
-    _require_chunks(description, overrides, source.name)
     counts = None if is_nnet3 else chosen_file(overrides.class_frame_counts, None if ctc else model_folder.counts)
     if not (is_nnet3 or ctc or counts) and overrides.class_frame_counts is None:
         if description.origin == "nnet1" or (home.counts and not overrides.srcdir):
@@ -89,26 +82,54 @@ def find_setup(model_folder: ModelFolder, source: ModelSource, overrides: Decode
                 "see --srcdir, or --class-frame-counts, which may be empty"
             )
         log.info("No priors are applied: %s has no ali_train_pdf.counts", model_folder.path)
-    input_shift = read_number(path, float) if (path := overrides.data / "frame_shift").exists() else 0.01
+    is_own_graph = model_folder.graph is not None and graph.samefile(model_folder.graph)
+    beams = default_beams(model_folder, description, is_ctc=bool(ctc))
     setup = DecodeSetup(
-        model_folder,
-        description,
-        subsampling=factor or 1,
-        transform=source.transform.path if source.transform else None,
-        counts=counts,
-        ivectors=overrides.ivectors.absolute() if overrides.ivectors else None,
-        chunks=overrides.chunks,
+        **vars(replace(_model_setup(model_folder, source, overrides, description, factor), counts=counts)),
         transition_model=transition_model,
         pdf_count=transitions.pdf_count,
         graph=graph,
         ctc=ctc,
-        beams=replace(default_beams(description, is_ctc=bool(ctc)), **overrides.beams),  # type: ignore[arg-type]
+        beams=replace(beams, **overrides.beams),  # type: ignore[arg-type]
         search=choose_search(overrides.search),
-        frame_shift=overrides.frame_shift or description.seconds_a_frame(input_shift),
+        rescoring=model_folder.rescoring if is_own_graph else None,
     )
+    if is_own_graph and model_folder.file("rnnlm/final.raw"):
+        log.warning("%s is not applied: lattices are rescored with n-gram models only", model_folder.path / "rnnlm")
     if not overrides.srcdir:
         _refuse_unknown_cmvn(setup, replace(setup, model_folder=home))
+    check_outputs(setup)
     return setup
+
+
+def find_model_setup(model_folder: ModelFolder, source: ModelSource, overrides: DecodeOverrides) -> ModelSetup:
+    """Like `find_setup`, for a model that is decoded without a graph."""
+    factor = overrides.frame_subsampling_factor or model_folder.subsampling
+    return _model_setup(model_folder, source, overrides, _describe(source, factor, overrides), factor)
+
+
+def _find_graph(model_folder: ModelFolder, given: Path | None) -> Path:
+    if not (graph := given or model_folder.graph):
+        raise InputError(f"{model_folder.path} has no HCLG.fst or graph/HCLG.fst: name a graph's folder with --graph")
+    if (graph / "HCLr.fst").exists() and not (graph / "HCLG.fst").exists():
+        raise InputError(f"{graph} has HCLr.fst, to be composed during the search: only a whole HCLG.fst can be used")
+    return _first([graph / "HCLG.fst"]).parent
+
+
+def _model_setup(
+    model_folder: ModelFolder, source: ModelSource, overrides: DecodeOverrides, description: Description, factor: int
+) -> ModelSetup:
+    return ModelSetup(
+        model_folder,
+        description,
+        subsampling=factor or 1,
+        transform=source.transform.path if source.transform else None,
+        counts=None,
+        ivectors=overrides.ivectors.absolute() if overrides.ivectors else None,
+        chunks=_chunks(description, overrides, model_folder),
+        features=overrides.features,
+        frame_shift=overrides.frame_shift or 0.0,
+    )
 
 
 def _describe(source: ModelSource, factor: int, overrides: DecodeOverrides) -> Description:
@@ -123,13 +144,15 @@ def _describe(source: ModelSource, factor: int, overrides: DecodeOverrides) -> D
     return description.at_subsampling(factor, source.name)
 
 
-def _require_chunks(description: Description, overrides: DecodeOverrides, model: str) -> None:
-    """Refuse a recurrent model whose chunks were not given.
+def _chunks(description: Description, overrides: DecodeOverrides, model_folder: ModelFolder) -> dict[str, int]:
+    """The options for chunks. A recurrent model is refused without them, unless it was published for online use.
 
     No folder records the chunks that a recurrent model was trained for, and other chunks give other words.
     """
     if not (chunking := description.chunking) or not (chunking.sees_start or chunking.sees_end):
-        return
+        return overrides.chunks
+    if model_folder.is_online and not chunking.sees_end and "frames_per_chunk" not in overrides.chunks:
+        return _ONE_CHUNK | overrides.chunks
     needs = {
         "frames_per_chunk": True,
         "extra_left_context": chunking.sees_start,
@@ -137,8 +160,10 @@ def _require_chunks(description: Description, overrides: DecodeOverrides, model:
     }
     if missing := [flag_of(name) for name in needs if needs[name] and name not in overrides.chunks]:
         raise InputError(
-            f"{model} is recurrent, so its chunks change the result: give its recipe's {', '.join(missing)}"
+            f"{model_folder.network} is recurrent, so its chunks change the result: "
+            f"give its recipe's {', '.join(missing)}"
         )
+    return overrides.chunks
 
 
 def _refuse_unknown_cmvn(setup: DecodeSetup, at_home: DecodeSetup) -> None:
@@ -147,7 +172,12 @@ def _refuse_unknown_cmvn(setup: DecodeSetup, at_home: DecodeSetup) -> None:
     Only with deltas does the number of columns tell whether the features need the other folder's steps.
     """
     says_nothing = not setup.model_folder.file("cmvn_opts", "delta_opts", "online_cmvn", "online_cmvn_opts")
-    if says_nothing and (at_home.cmvn is not None or at_home.online_cmvn) and not at_home.options("delta_opts"):
+    if (
+        says_nothing
+        and not setup.online_cmvn
+        and (at_home.cmvn is not None or at_home.online_cmvn)
+        and not at_home.options("delta_opts")
+    ):
         raise InputError(
             f"{at_home.model_folder.path} asks for CMVN, but the model is in another folder: "
             f"say --srcdir {at_home.model_folder.path} to apply it, or --srcdir {setup.model_folder.path} not to"

@@ -91,13 +91,13 @@ def _flatten(value: Any, words: list[int]) -> object:
 
 def _load(function: Callable[..., Any], args: tuple[Any, ...], types: object) -> Callable[[Any], None]:
     def build() -> bytes:
-        from bridge.search.compiler import compile_kernel
+        from bridge.compiled.compiler import compile_kernel
 
-        log.info("Compiling the search's %s, once for this kind of processor", function.__name__)
+        log.info("Compiling %s, once for this kind of processor", function.__name__)
         return compile_kernel(function, args)
 
     name = f"{function.__module__}.{function.__name__} {types} {_processor()} {llvmlite.__version__}"
-    code = cached_code(name, build)
+    code = cached_code(name, function.__module__.split(".")[1], build)
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine())
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()

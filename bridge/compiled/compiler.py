@@ -9,8 +9,8 @@ from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, lower_builtin, register_jitable, type_callable
 
-from bridge.search import instructions
-from bridge.search.kernels import ENTRY, HELPERS, target_machine
+from bridge.compiled import instructions
+from bridge.compiled.kernels import ENTRY, HELPERS, target_machine
 
 # Without numba's runtime and Python's errors, the code calls nothing outside itself.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}

@@ -1,0 +1,129 @@
+"""From one segment's scores to its words: through a graph, or greedily for a CTC model that has none."""
+
+import threading
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from bridge.asr.rescoring import Rescorer
+from bridge.asr.setup import DecodeSetup, ModelSetup
+from bridge.asr.word_times import WordAligner
+from bridge.ctc.alphabet import Alphabet
+from bridge.ctc.graph import CtcGraph
+from bridge.ctc.greedy import Greedy
+from bridge.errors import InputError, error_context
+from bridge.kaldi.objects import Array, open_object
+from bridge.kaldi.symbols import Symbols
+from bridge.kaldi.tokens import read_tokens
+from bridge.kaldi.transition_model import TransitionModel
+from bridge.model.input_file import InputFile
+from bridge.search.beam_search import BeamSearch
+from bridge.search.consensus import consensus
+from bridge.search.determinize import determinize
+from bridge.search.graph_files import load_graph
+from bridge.search.options import SearchOptions
+from bridge.search.paths import path_alignment, path_words
+
+# As in Vosk, the graph counts for a little less among a lattice's paths than it did in the search.
+GRAPH_SCALE = 0.9
+# Telling speech from silence takes only a rough search.
+_ROUGH_BEAM, _ROUGH_ACTIVE = 8.0, 500
+
+
+class FrameWord(NamedTuple):
+    """A word, with its times in frames of the scores."""
+
+    word: str
+    start: int
+    end: int
+    confidence: float
+
+
+class GraphDecoder:
+    """Searches a graph, and takes the words with the fewest expected errors. Any number of threads may use it."""
+
+    def __init__(self, setup: DecodeSetup, stack: ExitStack) -> None:
+        with open_object(setup.transition_model) as reader:
+            self._transitions = TransitionModel.read(reader)
+        self._symbols = Symbols(setup.graph / "words.txt")
+        self.aligner = WordAligner(path, self._transitions) if (path := setup.word_alignment) else None
+        self._options = SearchOptions(**{k: v for k, v in vars(setup.beams).items() if k != "post_decode_acwt"})
+        self._options.validate()
+        self._rescorer = Rescorer(*setup.rescoring) if setup.rescoring else None
+        if self._rescorer:
+            stack.callback(self._rescorer.close)
+        self._graph = load_graph(InputFile(setup.graph / "HCLG.fst", stack), self._transitions)
+        self._searches = threading.local()
+
+    def silent_frames(self, scores: Iterable[Array]) -> Array | None:
+        """For each frame, whether a rough search puts it between words. None if that cannot be told."""
+        options = self._options
+        rough = replace(options, beam=min(options.beam, _ROUGH_BEAM), lattice_beam=0.1, max_active=_ROUGH_ACTIVE)
+        search = self._search("rough", replace(rough, min_active=min(options.min_active, _ROUGH_ACTIVE)), scores)
+        if not (self.aligner and search.has_tokens):
+            return None
+        return self.aligner.is_silence(search.best_path(use_finals=False).alignment)
+
+    def words(self, scores: Iterable[Array]) -> list[FrameWord]:
+        """Without an aligner, each word spans the whole segment."""
+        search = self._search("full", self._options, scores)
+        if not search.has_tokens:
+            raise InputError("no path of the graph is as long as the speech")
+        search.finish()
+        frames = search.frames
+        lattice, _ = determinize(search.take_lattice(), self._transitions, self._options)
+        if self._rescorer:
+            lattice = self._rescorer.rescore(lattice)
+        words: list[FrameWord] = []
+        spans: dict[tuple[int, ...], list[tuple[int, int]]] = {}
+        for found in consensus(lattice, GRAPH_SCALE * lattice.arcs["graph"].astype(float) + lattice.arcs["acoustic"]):
+            start, end = 0, frames
+            if self.aligner:
+                if (path := tuple(found.path)) not in spans:
+                    spans[path] = self.aligner.spans(
+                        path_words(lattice, found.path), path_alignment(lattice, found.path)
+                    )
+                start, end = spans[path][found.position]
+                # Neighbours may come from different paths, and then overlap.
+                if words:
+                    start = max(start, words[-1].start + 1)
+                    words[-1] = words[-1]._replace(end=min(words[-1].end, start))
+            words.append(FrameWord(self._symbols.word(found.word), start, max(end, start + 1), found.confidence))
+        return words
+
+    def _search(self, name: str, options: SearchOptions, scores: Iterable[Array]) -> BeamSearch:
+        searches: dict[str, BeamSearch] = vars(self._searches)
+        search = searches[name] = searches.get(name) or BeamSearch(self._transitions, options)
+        search.start(self._graph)
+        for block in scores:
+            search.advance(block)
+        return search
+
+
+class GreedyDecoder:
+    """Reads a CTC model's best token of each frame. A word is as sure as its least sure token."""
+
+    def __init__(self, setup: ModelSetup) -> None:
+        folder, description = setup.model_folder, setup.description
+        path = folder.file("tokens.txt", "vocab.json", "vocab.txt", "units.txt")
+        if not (tokens := description.tokens or (read_tokens(path) if path else ())):
+            raise InputError(
+                f"{folder.path} has neither a graph nor a CTC model's tokens.txt or vocab.json: "
+                "name a graph's folder with --graph, or see `import --tokens`"
+            )
+        with error_context(str(folder.network if description.tokens else path)):
+            if len(tokens) != description.output_dim:
+                raise InputError(f"it has {len(tokens)} tokens, but the model has {description.output_dim} outputs")
+            self._greedy = Greedy(CtcGraph(Alphabet.recognise(tokens, None, None), has_lexicon=False, words={}))
+
+    def words(self, scores: Iterable[Array]) -> list[FrameWord]:
+        """`scores` are logits or log-probabilities."""
+        matrix = np.concatenate([block.copy() for block in scores])
+        sureness = 1 / np.exp(matrix - matrix.max(axis=1, keepdims=True)).sum(axis=1)
+        return [
+            FrameWord(word, tokens[0].start, tokens[-1].stop, min(float(sureness[frames].max()) for frames in tokens))
+            for word, tokens in self._greedy.words(matrix.argmax(axis=1).tolist())
+        ]

@@ -1,0 +1,135 @@
+"""A loaded system, and the passes that turn a recording into words."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import numpy as np
+
+from bridge.asr.decoders import GraphDecoder, GreedyDecoder
+from bridge.asr.discovery import DecodeOverrides, chosen_file, find_model_setup, find_setup
+from bridge.asr.network_input import NetworkInput
+from bridge.asr.result import Transcript, Word
+from bridge.asr.segments import Segment, Segmenter
+from bridge.asr.setup import ModelSetup
+from bridge.engine.engine import Engine, EngineResources
+from bridge.engine.local_model import LocalModel
+from bridge.features.audio import Resampler
+from bridge.features.ivector import SpeakerIvectors
+from bridge.forward.profile import Profile
+from bridge.forward.request import Options, Utterance
+from bridge.kaldi.objects import Array
+from bridge.model.folder import ModelFolder
+from bridge.model.priors import read_log_priors
+from bridge.model.source import open_source
+
+# As in Vosk. An i-vector is to describe the voice, not the pauses.
+SILENCE_WEIGHT = 0.001
+# No word is shorter. An exported network's convolutions may need more, so its input is padded.
+_SHORTEST_SECONDS, _SHORTEST_EXPORTED_SECONDS = 0.1, 0.3
+
+
+class Transcriber:
+    """A model with its front end and decoder, which last as long as `stack`. Any number of threads may use it."""
+
+    def __init__(self, model: Path, overrides: DecodeOverrides, resources: EngineResources, stack: ExitStack) -> None:
+        folder = ModelFolder.find(model.absolute(), overrides.srcdir)
+        transform = chosen_file(overrides.feature_transform, folder.transform)
+        source = stack.enter_context(open_source(folder.network, transform))
+        setup: ModelSetup
+        self.decoder: GraphDecoder | GreedyDecoder
+        if overrides.graph or folder.graph or source.origin != "onnx":
+            setup = find_setup(folder, source, overrides)
+            self.input, self.decoder = NetworkInput(setup), GraphDecoder(setup, stack)
+        else:
+            setup = find_model_setup(folder, source, overrides)
+            self.decoder, self.input = GreedyDecoder(setup), NetworkInput(setup)
+        self.setup = setup
+        self._options = Options(
+            frame_subsampling_factor=setup.subsampling,
+            use_priors=True,
+            log_priors=read_log_priors(setup.counts),
+            no_softmax=source.origin != "nnet3",
+            **setup.chunks,  # type: ignore[arg-type]
+        )
+        engine = stack.enter_context(Engine(resources))
+        self._model = LocalModel(engine, source, self._options)
+        self.threads = engine.threads
+        self._searchers = ThreadPoolExecutor(self.threads, "search")
+        stack.callback(self._searchers.shutdown, cancel_futures=True)
+
+    @property
+    def has_word_times(self) -> bool:
+        """If not, each word has the times of its whole segment."""
+        return isinstance(self.decoder, GreedyDecoder) or self.decoder.aligner is not None
+
+    def adapt(self, speaker: SpeakerIvectors, features: Array, network_input: Array) -> Array:
+        """A segment's i-vector, from the speech in it and before it. A first pass finds which frames are speech."""
+        posteriors, weights = speaker.posteriors(features), None
+        if isinstance(self.decoder, GraphDecoder) and self.decoder.aligner:
+            first = Utterance("segment", network_input, speaker.whole(posteriors, remember=False))
+            if (is_silent := self.decoder.silent_frames(self._scores(first))) is not None:
+                rows = np.arange(len(features)) // self.setup.description.subsampling
+                weights = np.where(is_silent.take(rows, mode="clip"), SILENCE_WEIGHT, 1)
+        return speaker.whole(posteriors, weights, remember=True)
+
+    def decode(self, utterance: Utterance, start: float, end: float) -> Future[list[Word]]:
+        """Start to find the words of a segment, which lies between those seconds."""
+        shift = self.setup.seconds_a_frame(self.input.shift / self.input.rate)
+
+        def seconds(frame: int) -> float:
+            return round(min(start + frame * shift, end), 3)
+
+        def words() -> list[Word]:
+            found = self.decoder.words(self._scores(utterance))
+            return [Word(w.word, seconds(w.start), seconds(w.end), round(w.confidence, 4)) for w in found]
+
+        return self._searchers.submit(words)
+
+    def _scores(self, utterance: Utterance) -> Iterator[Array]:
+        with closing(self._model.stream([utterance], self._options, Profile())) as outputs:
+            yield from next(outputs).blocks
+
+
+class Recording:
+    """One channel on its way to words. Its segments are adapted in turn, and then searched side by side."""
+
+    def __init__(self, transcriber: Transcriber, rate: int) -> None:
+        self._transcriber, self._input = transcriber, transcriber.input
+        self._resampler = Resampler(rate, self._input.rate)
+        step = self._input.shift * transcriber.setup.description.subsampling
+        self._segmenter = Segmenter(self._input.rate, step * -(-self._input.rate // 100 // step))
+        self._normalisers, self._ivectors = self._input.normalisers(), self._input.ivectors()
+        self._searches: deque[Future[list[Word]]] = deque()
+        self._words: list[Word] = []
+
+    def push(self, samples: Array) -> None:
+        """Take the next float32 samples, between -1 and 1."""
+        self._decode(self._segmenter.push(self._resampler.push(samples)))
+
+    def finish(self) -> Transcript:
+        """End the recording, and wait for its words."""
+        self._decode([*self._segmenter.push(self._resampler.finish()), *self._segmenter.finish()])
+        self._collect(0)
+        return Transcript(tuple(self._words))
+
+    def _decode(self, segments: Iterable[Segment]) -> None:
+        transcriber, rate, description = self._transcriber, self._input.rate, self._transcriber.setup.description
+        for start, samples in segments:
+            if (length := len(samples)) < _SHORTEST_SECONDS * rate:
+                continue
+            if description.origin == "onnx":
+                samples = np.pad(samples, (0, max(int(_SHORTEST_EXPORTED_SECONDS * rate) - length, 0)))
+            if not len(features := self._input.features(samples)):
+                continue
+            network_input = self._input.finish(features, self._normalisers)
+            ivector = transcriber.adapt(self._ivectors, features, network_input) if self._ivectors else None
+            utterance = Utterance(f"at {start / rate:.2f} s", network_input, ivector, description.sample_rate)
+            self._searches.append(transcriber.decode(utterance, start / rate, (start + length) / rate))
+            self._collect(transcriber.threads)
+
+    def _collect(self, most_waiting: int) -> None:
+        while len(self._searches) > most_waiting:
+            self._words += self._searches.popleft().result()

@@ -1,0 +1,1 @@
+"""Inner loops that numba compiles once, and that jobs then load without it."""

@@ -1,0 +1,99 @@
+"""The commands of a decode's job, for the data whose tables are in one folder."""
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from bridge.asr.rescoring import rescoring_commands
+from bridge.asr.setup import DecodeSetup
+from bridge.features.front_end import extractor_files, find_extractor, find_front_end
+from bridge.kaldi.options import to_arguments
+from bridge.kaldi.programs import Command, pipeline
+from bridge.kaldi.text import read_number
+
+_BRIDGE = [sys.executable, "-P", "-m", "bridge"]
+
+
+def audio_steps(setup: DecodeSetup, tables: Path) -> list[Command]:
+    """The commands, one after another, that make features, i-vectors and CMVN statistics from wav.scp."""
+    folder = setup.model_folder
+    options = {"model": folder.network, "srcdir": folder.path, "spk2utt": f"ark:{tables}/spk2utt"}
+    options |= {"segments": tables / "segments"} if (tables / "segments").exists() else {}
+    names = ["feats", "ivector_online"] if setup.description.ivector_dim and not setup.ivectors else ["feats"]
+    outputs = [f"ark,scp:{tables}/{name}.ark,{tables}/{name}.scp" for name in (*names, "cmvn")]
+    arguments = to_arguments({**options, **setup.features.given})
+    steps: list[Command] = [[*_BRIDGE, "features", *arguments, "--", f"scp:{tables}/wav.scp", *outputs[:-1]]]
+    if setup.cmvn is not None:
+        steps.append(["compute-cmvn-stats", f"--spk2utt=ark:{tables}/spk2utt", f"scp:{tables}/feats.scp", outputs[-1]])
+    return steps
+
+
+def feature_commands(setup: DecodeSetup, tables: Path) -> list[Command]:
+    """The pipeline from feats.scp to the network's input."""
+    # A plain copy, except that it skips an empty utterance, which would end apply-cmvn and the whole job.
+    commands: list[Command] = [["subsample-feats", "--n=1", f"scp:{tables}/feats.scp", "ark:-"]]
+    if setup.online_cmvn:
+        options, stats = setup.online_cmvn
+        commands.append(["apply-cmvn-online", *options, f"--spk2utt=ark:{tables}/spk2utt", stats, "ark:-", "ark:-"])
+    if setup.cmvn is not None:
+        speakers = [f"--utt2spk=ark:{tables}/utt2spk", f"scp:{tables}/cmvn.scp"]
+        commands.append(["apply-cmvn", *setup.cmvn, *speakers, "ark:-", "ark:-"])
+    if deltas := setup.options("delta_opts"):
+        commands.append(["add-deltas", *deltas, "ark:-", "ark:-"])
+    return commands
+
+
+def decode_command(setup: DecodeSetup, tables: Path, extra_options: Mapping[str, object]) -> Command:
+    """The network and the search. It writes lattices to stdout, and best paths among the tables."""
+    options: dict[str, object] = {"frame_subsampling_factor": setup.subsampling, **setup.chunks}
+    if setup.description.origin != "nnet3":
+        options |= {"feature_transform": setup.transform, "class_frame_counts": setup.counts}
+    if period := _ivector_period(setup):
+        options |= {"online_ivectors": f"scp:{tables}/ivector_online.scp", "online_ivector_period": period}
+    if setup.ctc:
+        options["greedy_path"] = tables / "greedy.int"
+    inputs = f"ark:{pipeline(*feature_commands(setup, tables))} |"
+    if setup.description.sample_rate:
+        inputs = f"scp:{tables}/wav.scp"
+        if (tables / "segments").exists():
+            options["segments"] = tables / "segments"
+    options |= {name: value for name, value in vars(setup.beams).items() if name != "post_decode_acwt"}
+    options |= {"allow_partial": True, "search": setup.search, "transition_model": setup.transition_model}
+    files: Command = [setup.model_folder.network, setup.graph / "HCLG.fst", inputs]
+    arguments = to_arguments({**options, **extra_options})
+    return [*_BRIDGE, "nnet3-latgen-faster", *arguments, "--", *files, "ark:-", f"ark,t,f:{tables}/words.int"]
+
+
+def storage_commands(setup: DecodeSetup) -> list[Command]:
+    """The pipeline from the decoder's lattices to lat.JOB.gz."""
+    commands = rescoring_commands(*setup.rescoring) if setup.rescoring else []
+    if (scale := setup.beams.post_decode_acwt) != 1:
+        commands.append(["lattice-scale", f"--acoustic-scale={scale}", "ark:-", "ark:-"])
+    return [*commands, ["gzip", "-c"]]
+
+
+def best_path_commands(setup: DecodeSetup, tables: Path) -> list[Command]:
+    """The pipeline that replaces the search's best paths with those of the stored lattices."""
+    scale = f"--acoustic-scale={setup.beams.stored_scale}"
+    return [["gunzip", "-c", tables / "lat.gz"], ["lattice-best-path", scale, "ark:-", f"ark,t:{tables}/words.int"]]
+
+
+def input_files(setup: DecodeSetup, *, from_audio: bool) -> list[Path]:
+    """The files that every job reads, apart from its data."""
+    folder = setup.model_folder
+    files = [folder.network, setup.transform, setup.counts, setup.transition_model, setup.graph / "HCLG.fst"]
+    online_options, stats = setup.online_cmvn or ([], None)
+    recipe_options = (*online_options, *setup.options("cmvn_opts"), *setup.options("delta_opts"))
+    files += [Path(word.removeprefix("--config=")) for word in recipe_options if word.startswith("--config=")]
+    if from_audio:
+        files += [*find_front_end(folder, setup.features, setup.description).files, *folder.parts]
+        if extractor := setup.description.ivector_dim and find_extractor(folder, setup.features):
+            files += [*extractor_files(extractor), *folder.path.glob("conf/*.conf")]
+    return [*filter(None, [*files, stats]), *(setup.rescoring or ())]
+
+
+def _ivector_period(setup: DecodeSetup) -> int:
+    if setup.ivectors:
+        return read_number(setup.ivectors / "ivector_period", int)
+    extractor = setup.description.ivector_dim and find_extractor(setup.model_folder, setup.features)
+    return extractor.ivector_period if extractor else 0

@@ -1,0 +1,1 @@
+"""From audio to what a network takes: MFCCs or filterbanks, CMVN, deltas and i-vectors."""

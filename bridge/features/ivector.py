@@ -1,0 +1,146 @@
+"""Online i-vectors, as ivector-extract-online2 gives them, and one for a whole utterance."""
+
+from pathlib import Path
+
+import numpy as np
+from numpy import float32
+
+from bridge.errors import InputError
+from bridge.features.cmvn import OnlineCmvn
+from bridge.features.context import neighbours
+from bridge.features.ivector_loops import Posteriors, Projections, Solver, Statistics, estimate, select_gaussians
+from bridge.features.options import CmvnOptions, IvectorOptions, SpliceOptions
+from bridge.kaldi.cmvn import read_cmvn_stats
+from bridge.kaldi.objects import Array, open_object
+from bridge.kaldi.options import config_words, parse_arguments, read_config
+
+_BLOCK_FRAMES = 256
+
+
+class IvectorExtractor:
+    """An extractor's files, read. Any number of threads may share it."""
+
+    def __init__(self, options: IvectorOptions) -> None:
+        if min(options.ivector_period, options.num_gselect) < 1 or not 0 <= options.min_post < 0.5:
+            raise InputError("expected --ivector-period and --num-gselect from 1, and --min-post from 0 to 0.5")
+        self.options = options
+        self.cmvn = read_config(CmvnOptions, Path(options.cmvn_config))
+        self.global_stats = read_cmvn_stats(Path(options.global_cmvn_stats))
+        self._splice = parse_arguments(SpliceOptions, config_words(Path(options.splice_config)))[0]
+        with open_object(Path(options.lda_matrix)) as reader:
+            lda = reader.array(2).astype(float32)
+        self._ubm, self._ubm_constants = _read_ubm(Path(options.diag_ubm))
+        self.projections, self.prior_offset = _read_extractor(Path(options.ivector_extractor))
+        gaussians, dim, self.dim = self.projections.linear.shape
+        self.input_dim = self.global_stats.shape[1] - 1
+        spliced = self.input_dim * (self._splice.left_context + 1 + self._splice.right_context)
+        if lda.shape not in ((dim, spliced), (dim, spliced + 1)) or self._ubm.shape != (2 * dim, gaussians):
+            raise InputError(
+                f"{options.ivector_extractor} has {gaussians} Gaussians of {dim} dimensions, and spliced frames have "
+                f"{spliced}: expected {options.lda_matrix} and {options.diag_ubm} to agree with that"
+            )
+        self._lda, self._lda_offset = lda[:, :spliced].T.copy(), lda[:, spliced:].sum(axis=1)
+
+    def posteriors(self, features: Array, normalised: Array) -> Posteriors:
+        """The Gaussians of an utterance's frames, which are given before and after online CMVN."""
+        options, projected = self.options, self._project(normalised)
+        shape = len(features), min(options.num_gselect, self._ubm.shape[1])
+        gaussians, best = np.zeros(shape, np.int32), np.full(shape, -np.inf, float32)
+        margin = float32(np.log(options.min_post) if options.min_post else -np.inf)
+        for start in range(0, len(features), _BLOCK_FRAMES):
+            block = slice(start, start + _BLOCK_FRAMES)
+            scores = np.hstack([projected[block], np.square(projected[block])]) @ self._ubm
+            scores += self._ubm_constants
+            select_gaussians(scores, scores.max(axis=1) + margin, gaussians[block], best[block])
+        weights = np.exp(best - best[:, :1])
+        weights[:, 1:] *= weights[:, 1:] >= options.min_post * weights.sum(axis=1, keepdims=True)
+        weights *= options.posterior_scale / weights.sum(axis=1, keepdims=True)
+        return Posteriors(projected if options.online_cmvn_iextractor else self._project(features), gaussians, weights)
+
+    def _project(self, features: Array) -> Array:
+        spliced = neighbours(features, self._splice.left_context, self._splice.right_context)
+        return np.asarray(spliced.reshape(len(features), len(self._lda)) @ self._lda + self._lda_offset)
+
+
+class SpeakerIvectors:
+    """The i-vectors of one speaker's utterances in turn, each of which starts from the earlier ones' statistics."""
+
+    def __init__(self, extractor: IvectorExtractor) -> None:
+        self._extractor = extractor
+        self._cmvn = OnlineCmvn(extractor.cmvn, extractor.global_stats, extractor.options.max_remembered_frames)
+        self._stats = Statistics(
+            np.zeros(1), np.zeros(extractor.dim), np.zeros(extractor.projections.quadratic.shape[1])
+        )
+
+    def posteriors(self, features: Array) -> Posteriors:
+        """Begin the next utterance. Columns beyond the extractor's, which are pitch, are left out."""
+        features = features[:, : self._extractor.input_dim]
+        return self._extractor.posteriors(features, self._cmvn.apply(features))
+
+    def online(self, posteriors: Posteriors) -> Array:
+        """[ceil(T / period), I]: each row knows the frames up to its first. They are remembered."""
+        ends = np.arange(0, len(posteriors.frames), self._extractor.options.ivector_period) + 1
+        return self._estimate(posteriors, ends, self._extractor.options.num_cg_iters, remember=True)
+
+    def whole(self, posteriors: Posteriors, frame_weights: Array | None = None, *, remember: bool) -> Array:
+        """[1, I]: the i-vector that knows the whole utterance, with each frame counted by its weight."""
+        if frame_weights is not None:
+            posteriors = posteriors._replace(weights=posteriors.weights * frame_weights.astype(float32)[:, None])
+        return self._estimate(posteriors, np.array([len(posteriors.frames)]), self._extractor.dim, remember=remember)
+
+    def _estimate(self, posteriors: Posteriors, ends: Array, steps: int, *, remember: bool) -> Array:
+        extractor, options = self._extractor, self._extractor.options
+        gaussians, dim, size = extractor.projections.linear.shape
+        stats = Statistics(*(array.copy() for array in self._stats))
+        solver = Solver(extractor.prior_offset, options.max_count, steps, np.empty((size, size)), np.zeros((4, size)))
+        solver.vectors[0, 0] = extractor.prior_offset
+        ivectors, sums = np.empty((len(ends), size), float32), np.zeros((gaussians, dim + 1), float32)
+        estimate(posteriors, ends, extractor.projections, sums, stats, solver, ivectors)
+        if remember:
+            limit = options.max_remembered_frames * options.posterior_scale
+            scale = limit / stats.frames[0] if stats.frames[0] > limit else 1.0
+            self._stats = Statistics(*(array * scale for array in stats))
+        return ivectors
+
+
+def _read_ubm(path: Path) -> tuple[Array, Array]:
+    """[2 D, G] and [G]: a frame and its squares, times the first and plus the second, are its log-likelihoods."""
+    with open_object(path) as reader:
+        reader.expect("<DiagGMM>")
+        if reader.token() == "<GCONSTS>":
+            reader.array(1)
+            reader.expect("<WEIGHTS>")
+        weights = reader.array(1).astype(float)
+        reader.expect("<MEANS_INVVARS>")
+        scaled_means = reader.array(2).astype(float)
+        reader.expect("<INV_VARS>")
+        precisions = reader.array(2).astype(float)
+        if scaled_means.shape != precisions.shape or len(weights) != len(precisions) or not (precisions > 0).all():
+            raise InputError("it is damaged: expected a weight, a mean and a positive variance for each Gaussian")
+    constants = (
+        np.log(np.maximum(weights, 1e-300)) + (np.log(precisions) - scaled_means**2 / precisions).sum(axis=1) / 2
+    )
+    return np.vstack([scaled_means.T, -precisions.T / 2]).astype(float32, order="C"), constants.astype(float32)
+
+
+def _read_extractor(path: Path) -> tuple[Projections, float]:
+    with open_object(path) as reader:
+        for token, axes in (("<IvectorExtractor> <w>", 2), ("<w_vec>", 1)):
+            for word in token.split():
+                reader.expect(word)
+            reader.array(axes)
+        reader.expect("<M>")
+        means = [reader.array(2) for _ in range(reader.integer())]
+        reader.expect("<SigmaInv>")
+        if len({mean.shape for mean in means}) != 1 or not means[0].size:
+            raise InputError("it is damaged: expected a projection of one size for each Gaussian")
+        dim, size = means[0].shape
+        lower = np.flatnonzero(np.tri(size))
+        found = Projections(np.empty((len(means), dim, size), float32), np.empty((len(means), len(lower)), float32))
+        for gaussian, mean in enumerate(means):
+            if len(precision := reader.symmetric()) != dim:
+                raise InputError(f"it is damaged: expected covariances of {dim} dimensions, found {len(precision)}")
+            found.linear[gaussian] = scaled = precision @ mean
+            found.quadratic[gaussian] = (mean.T @ scaled).take(lower)
+        reader.expect("<IvectorOffset>")
+        return found, reader.real()

@@ -1,0 +1,195 @@
+"""MFCCs and filterbanks, as Kaldi computes them, for many frames at a time."""
+
+import functools
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+from numpy import float32
+from numpy.lib.stride_tricks import sliding_window_view
+
+from bridge.errors import InputError
+from bridge.features.options import FbankOptions, MfccOptions, SpectrumOptions
+from bridge.kaldi.objects import Array
+
+INT16_SCALE = 32768.0
+
+_EPSILON = float(np.finfo(float32).eps)
+_BLOCK_FRAMES = 128  # few enough to stay in the processor's cache
+_LONGEST_WINDOW = 1 << 16
+# Each frame's dither is a stretch of one fixed noise, and this stride puts nearby frames' stretches far apart.
+_NOISE_STARTS, _NOISE_STRIDE = 1 << 18, 162_013
+
+
+class Spectrum(Protocol):
+    """Turns samples between -1 and 1 into frames."""
+
+    rate: int
+    shift: int
+    """The samples from one frame to the next."""
+    dim: int
+
+    def compute(self, samples: Array) -> Array:
+        """[frames, dim] float32."""
+
+
+class KaldiSpectrum:
+    """Kaldi's MFCCs or filterbanks. The dither depends only on a frame's number, so a result can be repeated."""
+
+    def __init__(self, options: FbankOptions | MfccOptions, sample_scale: float = INT16_SCALE) -> None:
+        _validate(options)
+        self._options, self._sample_scale = options, float32(sample_scale)
+        self.rate = round(options.sample_frequency)
+        self.shift, self._length = _samples(options, options.frame_shift), _samples(options, options.frame_length)
+        self._padded = 1 << (self._length - 1).bit_length() if options.round_to_power_of_two else self._length
+        self._window = _window(options, self._length).astype(float32)
+        self._filters = _mel_filters(options, self._padded).astype(float32)
+        self._leak = _mirror_leak(self._padded)
+        self._cepstra = _cepstra(options).astype(float32) if isinstance(options, MfccOptions) else None
+        self.dim = options.num_ceps if isinstance(options, MfccOptions) else options.num_mel_bins + options.use_energy
+
+    def compute(self, samples: Array) -> Array:
+        """[frames, dim] float32, of samples between -1 and 1."""
+        frames = self._frames(samples)
+        features = np.empty((len(frames), self.dim), float32)
+        for start in range(0, len(frames), _BLOCK_FRAMES):
+            features[start : start + _BLOCK_FRAMES] = self._block(frames[start : start + _BLOCK_FRAMES], start)
+        if self._options.subtract_mean and len(features):
+            features -= features.mean(axis=0, dtype=float).astype(float32)
+        return features
+
+    def _frames(self, samples: Array) -> Array:
+        """[frames, length]: a view of the samples, which are mirrored at the edges unless those are snipped."""
+        length, shift = self._length, self.shift
+        snips = self._options.snip_edges
+        count = (len(samples) - length) // shift + 1 if snips else (len(samples) + shift // 2) // shift
+        if count <= 0:
+            return np.empty((0, length), float32)
+        if not snips:
+            samples = np.pad(samples, length, mode="symmetric")[length + shift // 2 - length // 2 :]
+        return sliding_window_view(samples, length)[::shift][:count]
+
+    def _block(self, frames: Array, first: int) -> Array:
+        options = self._options
+        signal = frames * self._sample_scale
+        if options.dither:
+            signal += self._noise[np.arange(first, first + len(frames)) * _NOISE_STRIDE % _NOISE_STARTS]
+        if options.remove_dc_offset:
+            signal -= signal.mean(axis=1, keepdims=True)
+        padded = np.zeros((len(frames), self._padded), float32)
+        windowed = padded[:, : self._length]
+        np.multiply(signal[:, :-1], float32(-options.preemphasis_coefficient), out=windowed[:, 1:])
+        windowed[:, 0] = signal[:, 0] * float32(-options.preemphasis_coefficient)
+        windowed += signal
+        windowed *= self._window
+        # With this norm numpy stays in float32, and is twice as fast. Its scale is undone after the filters.
+        bins = np.fft.rfft(padded, norm="forward")
+        bins += self._leak * (bins - bins[:, ::-1].conj())
+        parts = np.square(bins.view(float32))
+        power = parts[:, 0::2] + parts[:, 1::2]
+        if isinstance(options, FbankOptions) and not options.use_power:
+            features = np.sqrt(power) @ self._filters * float32(self._padded)
+        else:
+            features = power @ self._filters * float32(self._padded**2)
+        if not isinstance(options, FbankOptions) or options.use_log_fbank:
+            features = np.log(np.maximum(features, _EPSILON))
+        if self._cepstra is not None:
+            features = features @ self._cepstra
+        if options.use_energy:
+            energy = np.square(signal if options.raw_energy else windowed).sum(axis=1, keepdims=True)
+            others = features if self._cepstra is None else features[:, 1:]
+            features = np.hstack([np.log(np.maximum(energy, max(_EPSILON, options.energy_floor))), others])
+        has_energy_first = options.use_energy or self._cepstra is not None
+        return np.roll(features, -1, axis=1) if options.htk_compat and has_energy_first else np.asarray(features)
+
+    @functools.cached_property
+    def _noise(self) -> Array:
+        # RandomState's numbers stay the same in every release of numpy.
+        noise = np.random.RandomState(0).standard_normal(_NOISE_STARTS + self._length) * self._options.dither
+        return sliding_window_view(noise.astype(float32), self._length)
+
+
+def triangles(edges: Array, positions: Array) -> Array:
+    """[positions, filters]: filter i rises from `edges[i]` to 1 at the next edge, and falls to the one after."""
+    left, middle, right, at = edges[:-2], edges[1:-1], edges[2:], positions[:, None]
+    return np.asarray(np.maximum(np.minimum((at - left) / (middle - left), (right - at) / (right - middle)), 0))
+
+
+def _samples(options: SpectrumOptions, milliseconds: float) -> int:
+    return int(float(float32(options.sample_frequency)) * 0.001 * float(float32(milliseconds)))
+
+
+def _band(options: SpectrumOptions) -> tuple[float, float]:
+    return options.low_freq, options.high_freq + (options.sample_frequency / 2 if options.high_freq <= 0 else 0)
+
+
+def _validate(options: FbankOptions | MfccOptions) -> None:
+    (low, high), rate = _band(options), options.sample_frequency
+    cepstra = options.num_ceps if isinstance(options, MfccOptions) else 1
+    for is_valid, expected in (
+        (100 <= rate <= 1e6, "--sample-frequency from 100 to 1000000"),
+        (2 <= options.frame_length * rate / 1000 <= _LONGEST_WINDOW, f"frames of 2 to {_LONGEST_WINDOW} samples"),
+        (1 <= options.frame_shift * rate / 1000 <= _LONGEST_WINDOW, f"a shift of 1 to {_LONGEST_WINDOW} samples"),
+        (0 <= options.dither < INT16_SCALE, "--dither from 0 to 32767"),
+        (0 <= options.preemphasis_coefficient <= 1, "--preemphasis-coefficient from 0 to 1"),
+        (3 <= options.num_mel_bins <= 1000, "--num-mel-bins from 3 to 1000"),
+        (1 <= cepstra <= options.num_mel_bins, "--num-ceps from 1 to --num-mel-bins"),
+        (0 <= low < high <= rate / 2, "--low-freq below --high-freq, both within half of --sample-frequency"),
+    ):
+        if not is_valid:
+            raise InputError(f"expected {expected}")
+
+
+def _window(options: SpectrumOptions, length: int) -> Array:
+    angle, constant = np.linspace(0, 2 * np.pi, length), options.blackman_coeff
+    windows: dict[str, Callable[[], Array]] = {
+        "hamming": lambda: np.hamming(length),
+        "hanning": lambda: np.hanning(length),
+        "povey": lambda: np.abs(np.hanning(length)) ** 0.85,
+        "rectangular": lambda: np.ones(length),
+        "sine": lambda: np.sin(angle / 2),
+        "blackman": lambda: constant - np.cos(angle) / 2 + (0.5 - constant) * np.cos(2 * angle),
+    }
+    if options.window_type not in windows:
+        raise InputError(f"--window-type is {options.window_type!r}: expected one of {', '.join(windows)}")
+    return windows[options.window_type]()
+
+
+def _mirror_leak(size: int) -> Array:
+    """How much Kaldi's real FFT mixes each bin with its mirror image, at half the rate less its frequency.
+
+    Its phases come from repeated float32 products, which drift. That shows in a band 100 dB below its mirror.
+    """
+    angle = float(float32(-2 * np.pi / size))
+    cosine, sine, real, imaginary = float32(np.cos(angle)), float32(np.sin(angle)), float32(1), float32(0)
+    errors = np.zeros(size // 2 + 1, complex)
+    for step in range(1, size // 4 + 1):
+        real, imaginary = real * cosine - imaginary * sine, real * sine + imaginary * cosine
+        errors[step] = (complex(real, imaginary) * np.exp(2j * np.pi * step / size) - 1) / 2
+        errors[-1 - step] = errors[step].conjugate()
+    return errors.astype(np.complex64)
+
+
+def _mel_filters(options: SpectrumOptions, padded: int) -> Array:
+    """[FFT bins, filters]. They are triangles on the mel scale, whose constant factor has no effect."""
+    (low, high), warp = _band(options), options.vtln_warp
+    edges = np.linspace(np.log1p(low / 700), np.log1p(high / 700), options.num_mel_bins + 2)
+    if warp != 1:
+        upper = options.vtln_high + (options.sample_frequency / 2 if options.vtln_high < 0 else 0)
+        bends = np.array([options.vtln_low * max(warp, 1), upper * min(warp, 1)])
+        if not low < bends[0] < bends[1] < high:
+            raise InputError("expected --vtln-low and --vtln-high between --low-freq and --high-freq")
+        edges = np.log1p(np.interp(700 * np.expm1(edges), [low, *bends, high], [low, *bends / warp, high]) / 700)
+    filters = triangles(edges, np.log1p(np.fft.rfftfreq(padded, 1 / options.sample_frequency) / 700))
+    if not filters.any(axis=0).all():
+        raise InputError("a mel filter lies between two frequencies of the FFT: expected a lower --num-mel-bins")
+    return filters
+
+
+def _cepstra(options: MfccOptions) -> Array:
+    """[filters, cepstra]: the orthonormal cosine transform, and the lifter."""
+    bins, order, lifter = options.num_mel_bins, np.arange(options.num_ceps), options.cepstral_lifter
+    matrix = np.sqrt(2 / bins) * np.cos(np.pi / bins * np.outer(np.arange(bins) + 0.5, order))
+    if not options.htk_compat:
+        matrix[:, 0] /= np.sqrt(2)
+    return np.asarray(matrix * (1 + lifter / 2 * np.sin(np.pi * order / lifter)) if lifter else matrix)
