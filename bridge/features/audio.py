@@ -22,8 +22,8 @@ _BLOCK_SAMPLES = 1 << 16
 _HEAD_BYTES = 1 << 16
 _LOWEST_RATE, _HIGHEST_RATE = 1000, 768_000
 _UNKNOWN_LENGTH = 1 << 62
-# Far beyond any recording, even one stored as floats in the range of 32-bit integers; yet its power fits a float32.
-_LOUDEST = 1e10
+# Float samples may overshoot 1. Far above that they are on another scale, and would give the wrong features.
+_LOUDEST = 16.0
 
 
 class _Forward(soundfile.SoundFile):  # type: ignore[misc]
@@ -109,8 +109,8 @@ class Resampler:
 
     def push(self, samples: Array) -> Array:
         """What the next `samples` complete."""
-        if not np.abs(samples).max(initial=0) < _LOUDEST:
-            raise InputError("NaN or inf found in its samples")
+        if not (peak := np.abs(samples).max(initial=0)) < _LOUDEST:
+            raise InputError(f"expected samples between -1 and 1, found {peak:g}")
         return np.asarray(self._stream.resample_chunk(np.ascontiguousarray(samples))) if self._stream else samples
 
     def finish(self) -> Array:

@@ -15,6 +15,8 @@ from bridge.kaldi.objects import Array, open_object
 from bridge.kaldi.options import config_words, parse_arguments, read_config
 
 _BLOCK_FRAMES = 256
+# Of conjugate gradients, from one online i-vector to the next, as in Kaldi.
+_ONLINE_STEPS = 15
 
 
 class IvectorExtractor:
@@ -80,7 +82,7 @@ class SpeakerIvectors:
     def online(self, posteriors: Posteriors) -> Array:
         """[ceil(T / period), I]: each row knows the frames up to its first. They are remembered."""
         ends = np.arange(0, len(posteriors.frames), self._extractor.options.ivector_period) + 1
-        return self._estimate(posteriors, ends, self._extractor.options.num_cg_iters, remember=True)
+        return self._estimate(posteriors, ends, _ONLINE_STEPS, remember=True)
 
     def whole(self, posteriors: Posteriors, frame_weights: Array | None = None, *, remember: bool) -> Array:
         """[1, I]: the i-vector that knows the whole utterance, with each frame counted by its weight."""

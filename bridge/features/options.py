@@ -99,5 +99,4 @@ class IvectorOptions(StandardOptions):
     posterior_scale: float = option(0.1, "What a frame counts for")
     max_count: float = option(0.0, "If not 0, the count beyond which the prior grows with the data")
     max_remembered_frames: float = option(1000.0, "What a speaker's earlier utterances count for, at most")
-    num_cg_iters: int = option(15, "Steps of conjugate gradients for each i-vector")
     online_cmvn_iextractor: bool = option(False, "The statistics, and not only the posteriors, use normalised frames")
