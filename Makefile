@@ -41,8 +41,8 @@ demo: install kaldi ## transcribe recorded speech; then decode it through the se
 demo-system: kaldi ## train the demo's system again
 	$(WITH_KALDI) bash $(DEMO)/run.sh $(ROOT)/build/demo-recipe $(DEMO)/system
 
-$(ROOT)/.venv/torch: $(INSTALLED)
-	$(BIN)/python -m pip install --quiet --constraint $(ROOT)/requirements.lock --editable '$(ROOT)[torch]'
+$(ROOT)/.venv/torch $(ROOT)/.venv/bench: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --constraint $(ROOT)/requirements.lock --editable '$(ROOT)[$(@F)]'
 	@touch $@
 
 hybrid: $(ROOT)/.venv/torch kaldi ## RECIPE= [OUT=]: train a PyTorch model on a Kaldi recipe, export it and decode
@@ -63,7 +63,7 @@ lint: install ## ruff, strict mypy and the import order
 	cd $(ROOT) && .venv/bin/ruff check && .venv/bin/ruff format --check
 	cd $(ROOT) && .venv/bin/mypy && .venv/bin/lint-imports
 
-bench: install kaldi ## measure speed and memory beside Kaldi [SYSTEM= DEVICE=]
+bench: $(ROOT)/.venv/bench kaldi ## measure speed and memory beside Kaldi and Vosk [SYSTEM= DEVICE=]
 	PYTHONPATH=$(ROOT) $(BIN)/python -P -m benchmarks $${SYSTEM:+--system="$$SYSTEM"} $${DEVICE:+--device="$$DEVICE"}
 
 STUBS := bridge/rpc/generated

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from benchmarks.accuracy import accuracy_table
 from benchmarks.decodes import Decodes, find_system
+from benchmarks.recognition import Recognition
 from benchmarks.report import HEADER, plot
 from benchmarks.suites import ROOT, Bench
 from bridge.kaldi.programs import use_kaldi
@@ -17,7 +18,9 @@ from bridge.kaldi.text import write_lines
 from bridge.model.device import choose_device, usable_cores
 
 DECODE_SUITES = ("decodes", "search", "memory", "served", "hour")
-SUITES = (*DECODE_SUITES, "networks", "serving", "transport", "scaling", "jobs", "accuracy")
+AUDIO_SUITES = ("transcripts", "features")
+SYSTEM_SUITES = (*AUDIO_SUITES, *DECODE_SUITES)
+SUITES = (*SYSTEM_SUITES, "networks", "serving", "transport", "scaling", "jobs", "accuracy")
 GPU_SUITES = ("served", "jobs", "accuracy")
 
 
@@ -26,7 +29,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"default: {' '.join(SUITES)}")
     parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")
-    parser.add_argument("--system", type=Path, metavar="DIR", help="has exp, exp/graph, data and perhaps ivectors")
+    parser.add_argument(
+        "--system", type=Path, metavar="DIR", help="has exp, exp/graph, data; perhaps ivectors, published"
+    )
     parser.add_argument("--rounds", type=int, default=3, help="runs of each side; the median counts")
     parser.add_argument("--seconds", type=float, default=300, help="of speech in a run")
     args = parser.parse_args()
@@ -49,10 +54,12 @@ def main() -> None:
 
     show(f"{_machine()}; peak {2e-9 * bench.peak:.0f} GFLOP/s a core; {bench.frames:,} frames a run.\n\n{HEADER}")
     suites = args.suites or (SUITES if args.device == "cpu" else GPU_SUITES)
-    measured: dict[str, object] = {suite: bench for suite in suites if suite not in (*DECODE_SUITES, "accuracy")}
-    if set(suites) & set(DECODE_SUITES):
+    measured: dict[str, object] = {suite: bench for suite in suites if suite not in (*SYSTEM_SUITES, "accuracy")}
+    if set(suites) & set(SYSTEM_SUITES):
         if system := system or find_system():
             measured |= dict.fromkeys(DECODE_SUITES, Decodes(system, args.device, args.rounds))
+            if (system / "published").exists():
+                measured |= dict.fromkeys(AUDIO_SUITES, Recognition(system, args.rounds))
         else:
             print(
                 "Whole decodes are left out: they need a real system, as in `make bench SYSTEM=DIR`.", file=sys.stderr

@@ -54,7 +54,7 @@ def decode_command(setup: DecodeSetup, tables: Path, extra_options: Mapping[str,
         options["greedy_path"] = tables / "greedy.int"
     inputs = f"ark:{pipeline(*feature_commands(setup, tables))} |"
     if setup.description.sample_rate:
-        inputs = f"scp:{tables}/wav.scp"
+        inputs, options["resample"] = f"scp:{tables}/wav.scp", True
         if (tables / "segments").exists():
             options["segments"] = tables / "segments"
     options |= {name: value for name, value in vars(setup.beams).items() if name != "post_decode_acwt"}

@@ -25,6 +25,7 @@ class NetworkOptions(StandardOptions):
     pool: str = option("", "max|average|sum|sqrt-n|first|last, over time, before any log and priors", ours=True)
     pool_stride: int = option(0, "Frames to pool into each row; 0 for one row an utterance", ours=True)
     segments: str = option("", "For a waveform model: a segments file that cuts up the recordings", ours=True)
+    resample: bool = option(False, "For a waveform model: bring recordings to its rate", ours=True)
     greedy_path: str = option("", "A file for each frame's best column, as `key id id ...` lines", ours=True)
     precision: str = option("", "float32|tf32|fp16|int8; if not given, float32 or the server's", ours=True)
     profile: bool = option(False, "Log where the time went", ours=True)

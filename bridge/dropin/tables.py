@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from bridge.dropin.options import NetworkOptions
-from bridge.errors import InputError
+from bridge.errors import InputError, error_context
 from bridge.forward.profile import Profile
 from bridge.forward.request import Forwarder, Matrix, Options, Output, Utterance
 from bridge.kaldi.readers import view_matrices
@@ -21,13 +21,21 @@ log = logging.getLogger(__name__)
 def read_inputs(rspecifier: str, args: NetworkOptions, forwarder: Forwarder, guard: OutputGuard) -> Iterator[Utterance]:
     """Features, or recordings if that is what the model takes."""
     if forwarder.sample_rate:
-        from bridge.kaldi.waves import read_waves
-
-        waves = read_waves(rspecifier, args.segments)
-        return (Utterance(key, wave.samples, sample_rate=wave.rate) for key, wave in waves)
+        return _read_recordings(rspecifier, args, forwarder.sample_rate)
     if args.segments:
         raise InputError("--segments needs a model that takes a waveform")
     return (Utterance(key, features) for key, features in guard.protect_source(view_matrices(rspecifier)))
+
+
+def _read_recordings(rspecifier: str, args: NetworkOptions, model_rate: int) -> Iterator[Utterance]:
+    from bridge.features.audio import Resampler
+    from bridge.kaldi.waves import read_waves
+
+    for key, (samples, rate) in read_waves(rspecifier, args.segments):
+        if args.resample and rate != model_rate:
+            with error_context(f"utterance {key}"):
+                samples, rate = Resampler(rate, model_rate).whole(samples[:, 0]), model_rate
+        yield Utterance(key, samples, sample_rate=rate)
 
 
 def write_outputs(

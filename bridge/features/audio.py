@@ -113,6 +113,10 @@ class Resampler:
             raise InputError(f"expected samples between -1 and 1, found {peak:g}")
         return np.asarray(self._stream.resample_chunk(np.ascontiguousarray(samples))) if self._stream else samples
 
+    def whole(self, samples: Array) -> Array:
+        """All of a recording at once."""
+        return np.concatenate([self.push(samples), self.finish()])
+
     def finish(self) -> Array:
         """What the filter still holds."""
         nothing = np.empty(0, np.float32)

@@ -5,8 +5,6 @@ from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 
-import numpy as np
-
 from bridge.errors import InputError, error_context
 from bridge.features.audio import Resampler
 from bridge.features.front_end import FeatureOverrides, extractor_files, find_front_end, load_extractor
@@ -44,8 +42,7 @@ def write_features(
         writers = [stack.enter_context(open_writer(output)) for output in outputs]
         for key, wave in read_waves(waves, segments):
             with error_context(f"{waves}: key {key}"):
-                resampler = Resampler(wave.rate, front_end.spectrum.rate)
-                features = front_end.compute(np.concatenate([resampler.push(wave.samples[:, 0]), resampler.finish()]))
+                features = front_end.compute(Resampler(wave.rate, front_end.spectrum.rate).whole(wave.samples[:, 0]))
                 if spk2utt and key not in speaker_of:
                     raise InputError(f"{spk2utt} gives it no speaker")
             if not len(features):

@@ -51,9 +51,8 @@ def test_every_command_reads_each_layout_alike(flat, layout):
 
 
 def test_an_experiment_folder_finds_its_extractor_by_its_id(flat):
-    shell(
-        f"mkdir -p exp/chain/tdnn exp/nnet3; cp {flat}/final.mdl exp/chain/tdnn; cp -r {flat}/ivector exp/nnet3/extractor"
-    )
+    shutil.copytree(flat / "ivector", "exp/nnet3/extractor")
+    shell(f"mkdir -p exp/chain/tdnn; cp {flat}/final.mdl exp/chain/tdnn")
     shell("cd exp; echo 3 > chain/tdnn/frame_subsampling_factor; echo 1f > chain/tdnn/final.ie.id")
     arguments = ["--model=exp/chain/tdnn", DEMO_MODEL[1], "--beam=13", "--lattice-beam=6", WAVS[0]]
     assert "--mfcc-config" in refused("transcribe", *arguments)
@@ -125,7 +124,8 @@ def test_decode_from_audio_is_decode_from_kaldis_features_and_its_sweep_is_kaldi
     Path("text.int").write_text("\n".join([*lines, ""]))
     scores = shell(
         """for p in 0 0.5 1; do for w in $(seq 7 17); do
-        echo $(lattice-scale --inv-acoustic-scale=$w ark:lat ark:- | lattice-add-penalty --word-ins-penalty=$p ark:- ark:- |
+        echo $(lattice-scale --inv-acoustic-scale=$w ark:lat ark:- |
+        lattice-add-penalty --word-ins-penalty=$p ark:- ark:- |
         lattice-best-path ark:- ark,t:- | compute-wer --text ark:text.int ark:- | head -1
         ) at language weight $w, insertion penalty $p; done; done"""
     ).stdout.splitlines()

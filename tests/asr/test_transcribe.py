@@ -193,6 +193,14 @@ def test_a_ctc_model_without_a_graph_is_read_greedily_at_any_rate():
     words = transcribe("--model=model", "u.wav", env=NO_KALDI)[0]["words"]
     assert [(word["word"], word["start"], word["end"]) for word in words] == [("AAB", 0.1, 0.5), ("B", 0.6, 0.7)]
     assert all(0.85 < word["confidence"] < 1 for word in words)
+    Path("lm.arpa").write_text("\\data\\\nngram 1=4\n\n\\1-grams:\n-99 <s>\n-1 </s>\n-1 AAB\n-1 B\n\n\\end\\\n")
+    bridge("mkgraph", "--tokens=model/vocab.json", "--lm=lm.arpa", "--out=graph")
+    searched = transcribe("--model=model", "--graph=graph", "u.wav")[0]["words"]
+    assert [(word["word"], word["start"]) for word in searched] == [("AAB", 0.1), ("B", 0.6)]
+    Path("data").mkdir()
+    write_scp([Path("u.wav")], "data/wav.scp")
+    bridge("decode", "--model=model", "--graph=graph", "--data=data", "--out=out")
+    assert Path("out/text").read_text() == "u AAB B\n"
 
 
 def test_the_recognizer_takes_arrays_from_many_threads(recognizer):

@@ -11,7 +11,7 @@ import pytest
 from bridge.cli.main import COMMANDS
 
 from ctc_systems import lay_out
-from support import BRIDGE, ROOT, bridge, dnn, read_table, run, server, shell
+from support import BRIDGE, DEMO, ROOT, bridge, dnn, read_table, run, server, shell
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -25,6 +25,7 @@ def examples(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_the_examples(page, demo, monkeypatch):
     shutil.copytree(ROOT / "protos", "protos")
+    shutil.copytree(DEMO / "system/test/wav", "wav")
     Path("pdfs.ark").write_text(
         "".join(f"{key}{' 0' * len(x)}\n" for key, x in read_table("scp:data/feats.scp").items())
     )
