@@ -71,8 +71,8 @@ def find_setup(model_folder: ModelFolder, source: ModelSource, overrides: Decode
     may_be_chain = transitions.has_loop_pdfs or (is_nnet3 and not description.priors)
     if may_be_chain and not factor and description.subsampling == 1:
         raise InputError(
-            f"{model_folder.network} looks like a chain model, but {model_folder.path} records no subsampling: "
-            "give --frame-subsampling-factor, which is 3 for most"
+            f"{model_folder.network} looks like a chain model, but {model_folder.path} records no subsampling, "
+            "in frame_subsampling_factor or conf/model.conf: give --frame-subsampling-factor, which is 3 for most"
         )
     counts = None if is_nnet3 else chosen_file(overrides.class_frame_counts, None if ctc else model_folder.counts)
     if not (is_nnet3 or ctc or counts) and overrides.class_frame_counts is None:

@@ -89,11 +89,16 @@ def _flatten(value: Any, words: list[int]) -> object:
     return type(value)
 
 
+@functools.cache
+def _announce_compiling() -> None:
+    log.info("Compiling the inner loops, once for this kind of processor")
+
+
 def _load(function: Callable[..., Any], args: tuple[Any, ...], types: object) -> Callable[[Any], None]:
     def build() -> bytes:
         from bridge.compiled.compiler import compile_kernel
 
-        log.info("Compiling %s, once for this kind of processor", function.__name__)
+        _announce_compiling()
         return compile_kernel(function, args)
 
     name = f"{function.__module__}.{function.__name__} {types} {_processor()} {llvmlite.__version__}"

@@ -17,7 +17,7 @@ _TRANSFORM = "final.feature_transform"
 _COUNTS = ("prior_counts", "ali_train_pdf.counts")
 _SUBSAMPLING = "frame_subsampling_factor"
 # chain2, prepare_online_decoding.sh and Vosk each keep the factor among other settings.
-_CONFIGS = ("conf/online.conf", "conf/model.conf")
+_CONFIGS = ("conf/model.conf", "conf/online.conf")
 _SETTINGS = ("init/info.txt", *_CONFIGS)
 # HCLr.fst is half of a graph that is composed during the search.
 _GRAPHS = ("HCLG.fst", "graph/HCLG.fst", "HCLr.fst", "graph/HCLr.fst")
@@ -98,7 +98,7 @@ class ModelFolder:
     @property
     def _is_flat(self) -> bool:
         """Whether it has Vosk's flat layout. An experiment folder is told from that by its cmvn_opts."""
-        has_parts = self.file("mfcc.conf", "fbank.conf") and self.file("HCLG.fst", "HCLr.fst")
+        has_parts = self.file("mfcc.conf", "fbank.conf", "ivector/final.ie") and self.file("HCLG.fst", "HCLr.fst")
         return bool(has_parts and self.network.name == "final.mdl" and not self.file("cmvn_opts"))
 
     @property

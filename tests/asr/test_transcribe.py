@@ -194,7 +194,7 @@ def test_a_ctc_model_without_a_graph_is_read_greedily_at_any_rate():
     assert [(word["word"], word["start"], word["end"]) for word in words] == [("AAB", 0.1, 0.5), ("B", 0.6, 0.7)]
     assert all(0.85 < word["confidence"] < 1 for word in words)
     Path("lm.arpa").write_text("\\data\\\nngram 1=4\n\n\\1-grams:\n-99 <s>\n-1 </s>\n-1 AAB\n-1 B\n\n\\end\\\n")
-    bridge("mkgraph", "--tokens=model/vocab.json", "--lm=lm.arpa", "--out=graph")
+    bridge("mkgraph", "--tokens=model/vocab.json", "--lm=lm.arpa", "graph")
     searched = transcribe("--model=model", "--graph=graph", "u.wav")[0]["words"]
     assert [(word["word"], word["start"]) for word in searched] == [("AAB", 0.1), ("B", 0.6)]
     Path("data").mkdir()

@@ -194,3 +194,8 @@ def test_breton(tmp_path):
         assert len(theirs.splitlines()) == len(text)
         assert ours == theirs
     assert arc_count("bridge") == pytest.approx(arc_count("kaldi"), rel=0.02)
+    transcripts = bridge("transcribe", "--model=published", *sorted(Path("clips").glob("*.mp3"))).stdout
+    Path("transcribed").write_text(transcripts)
+    reports = (run("compute-wer", "--text", "ark:data/text", f"ark:{name}") for name in ("transcribed", "kaldi/text"))
+    from_audio, from_features = (float(report.stdout.split()[1]) for report in reports)
+    assert from_audio <= from_features
