@@ -22,6 +22,8 @@ class WordAligner:
         self._path, self._entered_phones = path, transitions.entered_phones
         self._positions = _read_positions(path) if path.name == "word_boundary.int" else {}
         self._lexicon = {} if self._positions else _read_lexicon(path)
+        if not (self._positions or self._lexicon):
+            raise InputError(f"{path}: it is empty: expected the list that the graph was made with")
         silences = [phone for phone, position in self._positions.items() if position == "nonword"]
         self._silences = silences or [phone for phones in self._lexicon.get(0, ()) for phone in phones]
 

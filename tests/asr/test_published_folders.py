@@ -75,6 +75,7 @@ def test_a_published_recurrent_model_runs_without_chunks():
         ("flat", "rm ivector/final.dubm", "final.dubm"),
         ("flat", "rm mfcc.conf", "mfcc.conf"),
         ("vosk", "rm conf/model.conf", "model.conf"),
+        ("flat", ": > word_boundary.int", "word_boundary.int: it is empty"),
         ("flat", "rm words.txt", "words.txt"),
         ("flat", "truncate -s 2000 ivector/final.ie", "final.ie: the data is cut short"),
         ("flat", "echo --num-ceps=12 >> mfcc.conf", "mfcc.conf gives 12 columns"),
