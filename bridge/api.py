@@ -2,11 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from bridge.asr.result import Transcript, Word
 from bridge.client.client import Client
 from bridge.client.remote_model import RemoteModel
+from bridge.client.remote_recognizer import RemoteRecognizer
 from bridge.errors import BridgeError
 from bridge.forward.request import Options, Utterance
+from bridge.forward.transcript import Transcript, Word
 from bridge.kaldi.readers import RandomAccessTable, read_alignments, read_matrices, read_vectors
 from bridge.kaldi.writers import open_writer
 from bridge.training import Corpus, FrameBatch, SequenceBatch
@@ -23,6 +24,7 @@ __all__ = [
     "RandomAccessTable",
     "Recognizer",
     "RemoteModel",
+    "RemoteRecognizer",
     "SequenceBatch",
     "Transcript",
     "Utterance",

@@ -36,6 +36,10 @@ class UnknownModelError(BridgeError):
     """The server is up but does not hold the model."""
 
 
+class OverloadError(BridgeError):
+    """A server cannot take on another stream."""
+
+
 class ServerError(BridgeError):
     """The server cannot be reached, or failed."""
 

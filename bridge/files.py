@@ -10,6 +10,7 @@ import tempfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 from bridge.errors import error_context
 
@@ -81,3 +82,8 @@ def _staged(path: Path, name: str, mode: int) -> Iterator[io.FileIO]:
     finally:
         partial.unlink(missing_ok=True)
         _unfinished.discard(partial)
+
+
+def open_bytes(path: Path) -> IO[bytes]:
+    """Open a file to read. `-` is stdin, which closing it leaves open."""
+    return open(0, "rb", closefd=False) if str(path) == "-" else path.open("rb")

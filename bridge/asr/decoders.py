@@ -1,7 +1,7 @@
 """From one segment's scores to its words: through a graph, or greedily for a CTC model that has none."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
@@ -57,6 +57,7 @@ class GraphDecoder:
             stack.callback(self._rescorer.close)
         self._graph = load_graph(InputFile(setup.graph / "HCLG.fst", stack), self._transitions)
         self._searches = threading.local()
+        self._blank = setup.ctc.alphabet.blank if setup.ctc else None
 
     def silent_frames(self, scores: Iterable[Array]) -> Array | None:
         """For each frame, whether a rough search puts it between words. None if that cannot be told."""
@@ -72,6 +73,30 @@ class GraphDecoder:
         search = self._search("full", self._options, scores)
         if not search.has_tokens:
             raise InputError("no path of the graph is as long as the speech")
+        return self.final_words(search)
+
+    def start_live(self) -> BeamSearch:
+        """A search of a stream's own, at the start of an utterance."""
+        self.restart(search := BeamSearch(self._transitions, self._options, is_frugal=True))
+        return search
+
+    def restart(self, search: BeamSearch) -> None:
+        """Begin an utterance."""
+        search.start(self._graph)
+
+    def is_silence(self, alignment: Array, phones: Sequence[int]) -> Array:
+        """For each frame of a path, whether it is a CTC model's blank, or else in a phone of silence."""
+        if self._blank is None and self.aligner:
+            return self.aligner.is_silence(alignment, phones)
+        return np.asarray(self._transitions.pdfs[alignment] == self._blank)
+
+    def partial_words(self, words: list[int], alignment: Array) -> list[FrameWord]:
+        """The words of a best path so far, which have no confidences."""
+        spans = self.aligner.spans(words, alignment) if self.aligner else [(0, len(alignment))] * len(words)
+        return [FrameWord(self._symbols.word(word), *span, 0.0) for word, span in zip(words, spans, strict=True)]
+
+    def final_words(self, search: BeamSearch) -> list[FrameWord]:
+        """End the utterance of a search that has tokens."""
         search.finish()
         frames = search.frames
         lattice, _ = determinize(search.take_lattice(), self._transitions, self._options)
@@ -97,7 +122,7 @@ class GraphDecoder:
     def _search(self, name: str, options: SearchOptions, scores: Iterable[Array]) -> BeamSearch:
         searches: dict[str, BeamSearch] = vars(self._searches)
         search = searches[name] = searches.get(name) or BeamSearch(self._transitions, options)
-        search.start(self._graph)
+        self.restart(search)
         for block in scores:
             search.advance(block)
         return search
@@ -108,7 +133,7 @@ class GreedyDecoder:
 
     def __init__(self, setup: ModelSetup) -> None:
         folder, description = setup.model_folder, setup.description
-        path = folder.file("tokens.txt", "vocab.json", "vocab.txt", "units.txt")
+        path = folder.tokens
         if not (tokens := description.tokens or (read_tokens(path) if path else ())):
             raise InputError(
                 f"{folder.path} has neither a graph nor a CTC model's tokens.txt or vocab.json: "

@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
-from bridge.asr.result import Transcript, Word
+from bridge.forward.transcript import Transcript, Word
 
 FORMATS = ("text", "json", "ctm", "srt", "vtt")
 
@@ -28,11 +28,15 @@ class Formatter:
         """`channel` counts from 1, and is None if the channels were mixed."""
         name = key if channel is None or self._name == "ctm" else f"{key}-{channel}"
         column = re.sub(r"\s", "_", name)
+        if not transcript.final and self._name != "json":
+            return
         if self._name == "text":
             yield f"{column} {transcript.text}".rstrip(" ")
         elif self._name == "json":
             words = [asdict(word) for word in transcript.words]
-            yield json.dumps({"key": name, "text": transcript.text, "final": True, "words": words}, ensure_ascii=False)
+            yield json.dumps(
+                {"key": name, "text": transcript.text, "final": transcript.final, "words": words}, ensure_ascii=False
+            )
         elif self._name == "ctm":
             for w in transcript.words:
                 yield f"{column} {channel or 1} {w.start:.3f} {w.end - w.start:.3f} {w.word} {w.confidence:.3f}"

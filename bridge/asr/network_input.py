@@ -28,7 +28,7 @@ class NetworkInput:
         with error_context(f"the CMVN or delta options of {folder.path}"):
             self._online_options = parse_arguments(CmvnOptions, online_words)[0]
             self._cmvn = None if setup.cmvn is None else parse_arguments(CmvnOptions, setup.cmvn)[0]
-            self._deltas = parse_arguments(DeltaOptions, words)[0] if (words := setup.options("delta_opts")) else None
+            self.deltas = parse_arguments(DeltaOptions, words)[0] if (words := setup.options("delta_opts")) else None
         self._global_stats = read_cmvn_stats(stats) if stats and self.front_end else None
         if not self.front_end:
             return
@@ -67,4 +67,4 @@ class NetworkInput:
         """The network's input for a speaker's next `features`."""
         for normaliser in normalisers:
             features = normaliser.apply(features)
-        return add_deltas(features, self._deltas) if self._deltas else features
+        return add_deltas(features, self.deltas) if self.deltas else features

@@ -1,27 +1,28 @@
 """Speech recognition for Python programs."""
 
+import functools
 import weakref
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from os import PathLike
 from pathlib import Path
 from typing import Self
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from bridge.asr.discovery import DecodeOverrides
-from bridge.asr.files import transcribe_file
-from bridge.asr.result import Transcript
-from bridge.asr.transcriber import Recording, Transcriber
+from bridge.asr.live import LiveSystem, live_results
+from bridge.asr.transcriber import Recording, Transcriber, transcribe_audio
 from bridge.engine.engine import EngineResources
-from bridge.errors import InputError
+from bridge.errors import InputError, error_context
 from bridge.features.front_end import FeatureOverrides
+from bridge.forward.packets import Packet, as_channels, as_pcm, mixed
+from bridge.forward.transcript import Transcript
 from bridge.model.device import Precision
 
 FileName = str | PathLike[str]
 
 _BLOCK_SAMPLES = 1 << 16
-_MOST_CHANNELS = 32
 
 
 class Recognizer:
@@ -53,7 +54,7 @@ class Recognizer:
         )
         with ExitStack() as stack:
             resources = EngineResources(device, threads, precision=precision)
-            self._transcriber = Transcriber(Path(model), overrides, resources, stack)
+            self._transcriber = Transcriber.open(Path(model), overrides, resources, stack)
             self._close = weakref.finalize(self, stack.pop_all().close)
 
     def transcribe(self, audio: FileName | ArrayLike, sample_rate: int | None = None) -> Transcript:
@@ -61,22 +62,34 @@ class Recognizer:
 
         An array is [samples] or [samples, channels], of int16, or of floats between -1 and 1.
         """
-        if not self._close.alive:
-            raise InputError("the recognizer is closed")
+        self._require_open()
         if isinstance(audio, str | PathLike):
-            return transcribe_file(self._transcriber, Path(audio), split_channels=False)[0]
+            with error_context(str(audio)):
+                return transcribe_audio(self._transcriber, Path(audio), split_channels=False)[0]
         if not sample_rate:
             raise InputError("expected the sample_rate of an array")
-        samples = np.asarray(audio)
-        if samples.dtype != np.int16 and samples.dtype.kind != "f":
-            raise InputError(f"expected samples as int16 or floats, found {samples.dtype}")
-        samples = samples[:, None] if samples.ndim == 1 else samples
-        if samples.ndim != 2 or not 0 < samples.shape[1] <= _MOST_CHANNELS:
-            raise InputError(f"expected an array of [samples] or [samples, channels], found {list(samples.shape)}")
-        recording, scale = Recording(self._transcriber, sample_rate), 32768 if samples.dtype == np.int16 else 1
+        samples, recording = as_channels(audio), Recording(self._transcriber, sample_rate)
         for start in range(0, len(samples), _BLOCK_SAMPLES):
-            recording.push((samples[start : start + _BLOCK_SAMPLES].astype(np.float32) / scale).mean(axis=1))
+            recording.push(mixed(samples[start : start + _BLOCK_SAMPLES]))
         return recording.finish()
+
+    def stream(
+        self, packets: Iterable[Packet], sample_rate: int, endpoint: Mapping[str, object] | None = None
+    ) -> Iterator[Transcript]:
+        """Partial results as `packets` arrive, and a final one for each utterance that has words.
+
+        A packet is an array, or bytes of 16-bit mono samples. `endpoint` changes Kaldi's rules, by their option names.
+        """
+        self._require_open()
+        yield from live_results(self._live, as_pcm(packets), sample_rate, endpoint or {})
+
+    @functools.cached_property
+    def _live(self) -> LiveSystem:
+        return LiveSystem(self._transcriber)
+
+    def _require_open(self) -> None:
+        if not self._close.alive:
+            raise InputError("the recognizer is closed")
 
     def close(self) -> None:
         """Release the model."""

@@ -11,7 +11,7 @@ _SHORTEST_SECONDS, _LONGEST_SECONDS = 4.0, 20.0
 _PAUSE_SECONDS = 0.4
 # A stretch this long with no more than 16-bit dither in it is left out, apart from a margin.
 _SILENCE_SECONDS, _MARGIN_SECONDS = 1.0, 0.15
-_SILENT_POWER = (1.5 / 32768) ** 2
+SILENT_POWER = (1.5 / 32768) ** 2
 
 
 class Segment(NamedTuple):
@@ -55,7 +55,7 @@ class Segmenter:
         step, longest, margin = self._step, self._steps(_LONGEST_SECONDS), self._steps(_MARGIN_SECONDS)
         is_last, count = len(self._pending) <= longest * step, min(len(self._pending) // step, longest)
         power = self._pending[: count * step].reshape(count, step).var(axis=1)
-        sounds = np.flatnonzero(power > _SILENT_POWER)
+        sounds = np.flatnonzero(power > SILENT_POWER)
         if not len(sounds):
             return 0, len(self._pending) if is_last else (count - self._steps(_SILENCE_SECONDS) - 1) * step
         edges = np.concatenate([[-1], sounds, [count]])

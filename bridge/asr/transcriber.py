@@ -1,29 +1,32 @@
 """A loaded system, and the passes that turn a recording into words."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import IO, Self
 
 import numpy as np
 
-from bridge.asr.decoders import GraphDecoder, GreedyDecoder
+from bridge.asr.decoders import FrameWord, GraphDecoder, GreedyDecoder
 from bridge.asr.discovery import DecodeOverrides, chosen_file, find_model_setup, find_setup
 from bridge.asr.network_input import NetworkInput
-from bridge.asr.result import Transcript, Word
 from bridge.asr.segments import Segment, Segmenter
 from bridge.asr.setup import ModelSetup
 from bridge.engine.engine import Engine, EngineResources
 from bridge.engine.local_model import LocalModel
-from bridge.features.audio import Resampler
+from bridge.errors import InputError
+from bridge.features.audio import Resampler, open_audio
 from bridge.features.ivector import SpeakerIvectors
+from bridge.forward.packets import MOST_CHANNELS
 from bridge.forward.profile import Profile
 from bridge.forward.request import Options, Utterance
+from bridge.forward.transcript import Advance, Transcript, Word
 from bridge.kaldi.objects import Array
 from bridge.model.folder import ModelFolder
 from bridge.model.priors import read_log_priors
-from bridge.model.source import open_source
+from bridge.model.source import ModelSource, open_source
 
 # As in Vosk. An i-vector is to describe the voice, not the pauses.
 SILENCE_WEIGHT = 0.001
@@ -34,10 +37,15 @@ _SHORTEST_SECONDS, _SHORTEST_EXPORTED_SECONDS = 0.1, 0.3
 class Transcriber:
     """A model with its front end and decoder, which last as long as `stack`. Any number of threads may use it."""
 
-    def __init__(self, model: Path, overrides: DecodeOverrides, resources: EngineResources, stack: ExitStack) -> None:
-        folder = ModelFolder.find(model.absolute(), overrides.srcdir)
-        transform = chosen_file(overrides.feature_transform, folder.transform)
-        source = stack.enter_context(open_source(folder.network, transform))
+    def __init__(
+        self,
+        folder: ModelFolder,
+        source: ModelSource,
+        overrides: DecodeOverrides,
+        stack: ExitStack,
+        load: Callable[[Options], LocalModel],
+    ) -> None:
+        """`load` gives the network, once all else has been found in order."""
         setup: ModelSetup
         self.decoder: GraphDecoder | GreedyDecoder
         if overrides.graph or folder.graph or source.origin != "onnx":
@@ -47,18 +55,30 @@ class Transcriber:
             setup = find_model_setup(folder, source, overrides)
             self.decoder, self.input = GreedyDecoder(setup), NetworkInput(setup)
         self.setup = setup
-        self._options = Options(
+        self.options = Options(
             frame_subsampling_factor=setup.subsampling,
             use_priors=True,
             log_priors=read_log_priors(setup.counts),
             no_softmax=source.origin != "nnet3",
             **setup.chunks,  # type: ignore[arg-type]
         )
-        engine = stack.enter_context(Engine(resources))
-        self._model = LocalModel(engine, source, self._options)
-        self.threads = engine.threads
+        self.frame_seconds = setup.seconds_a_frame(self.input.shift / self.input.rate)
+        self.model = load(self.options)
+        self.threads = self.model.engine.threads
         self._searchers = ThreadPoolExecutor(self.threads, "search")
         stack.callback(self._searchers.shutdown, cancel_futures=True)
+
+    @classmethod
+    def open(cls, model: Path, overrides: DecodeOverrides, resources: EngineResources, stack: ExitStack) -> Self:
+        """One with an engine of its own."""
+        folder = ModelFolder.find(model.absolute(), overrides.srcdir)
+        transform = chosen_file(overrides.feature_transform, folder.transform)
+        source = stack.enter_context(open_source(folder.network, transform))
+
+        def load(options: Options) -> LocalModel:
+            return LocalModel(stack.enter_context(Engine(resources)), source, options)
+
+        return cls(folder, source, overrides, stack, load)
 
     @property
     def has_word_times(self) -> bool:
@@ -77,20 +97,22 @@ class Transcriber:
 
     def decode(self, utterance: Utterance, start: float, end: float) -> Future[list[Word]]:
         """Start to find the words of a segment, which lies between those seconds."""
-        shift = self.setup.seconds_a_frame(self.input.shift / self.input.rate)
-
-        def seconds(frame: int) -> float:
-            return round(min(start + frame * shift, end), 3)
-
-        def words() -> list[Word]:
-            found = self.decoder.words(self._scores(utterance))
-            return [Word(w.word, seconds(w.start), seconds(w.end), round(w.confidence, 4)) for w in found]
-
-        return self._searchers.submit(words)
+        return self._searchers.submit(
+            lambda: timed(self.decoder.words(self._scores(utterance)), start, end, self.frame_seconds)
+        )
 
     def _scores(self, utterance: Utterance) -> Iterator[Array]:
-        with closing(self._model.stream([utterance], self._options, Profile())) as outputs:
+        with closing(self.model.stream([utterance], self.options, Profile())) as outputs:
             yield from next(outputs).blocks
+
+
+def timed(words: list[FrameWord], start: float, end: float, frame_seconds: float) -> list[Word]:
+    """`words` in the seconds of their recording, for frames that lie between `start` and `end`."""
+
+    def seconds(frame: int) -> float:
+        return round(min(start + frame * frame_seconds, end), 3)
+
+    return [Word(w.word, seconds(w.start), seconds(w.end), round(w.confidence, 4)) for w in words]
 
 
 class Recording:
@@ -133,3 +155,18 @@ class Recording:
     def _collect(self, most_waiting: int) -> None:
         while len(self._searches) > most_waiting:
             self._words += self._searches.popleft().result()
+
+
+def transcribe_audio(
+    transcriber: Transcriber, source: Path | IO[bytes], split_channels: bool, advance: Advance = lambda *_: None
+) -> list[Transcript]:
+    """A transcript of a file's mixed channels, or one of each."""
+    with open_audio(source) as audio:
+        if split_channels and audio.channels > MOST_CHANNELS:
+            raise InputError(f"it has {audio.channels} channels: expected at most {MOST_CHANNELS}")
+        recordings = [Recording(transcriber, audio.rate) for _ in range(audio.channels if split_channels else 1)]
+        for block in audio.blocks():
+            for recording, samples in zip(recordings, block.T if split_channels else [block.mean(axis=1)], strict=True):
+                recording.push(samples)
+            advance(len(block) / max(audio.length, len(block)), len(block) / audio.rate)
+        return [recording.finish() for recording in recordings]

@@ -27,10 +27,10 @@ class WordAligner:
         silences = [phone for phone, position in self._positions.items() if position == "nonword"]
         self._silences = silences or [phone for phones in self._lexicon.get(0, ()) for phone in phones]
 
-    def is_silence(self, alignment: Array) -> Array:
-        """For each frame, whether it is in a phone that belongs to no word."""
+    def is_silence(self, alignment: Array, silences: Sequence[int] = ()) -> Array:
+        """For each frame, whether it is in one of those phones; by default, in one that belongs to no word."""
         phones, bounds = self._phones(alignment)
-        return np.repeat([True, *np.isin(phones, self._silences)], np.diff([0, *bounds]))
+        return np.repeat([True, *(phone in (silences or self._silences) for phone in phones)], np.diff([0, *bounds]))
 
     def spans(self, words: Sequence[int], alignment: Array) -> list[Span]:
         """Each word's first frame, and the frame after its last.

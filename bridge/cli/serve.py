@@ -8,8 +8,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from bridge.allocator import reuse_message_memory
-from bridge.cli.arguments import make_parser
+from bridge.asr.discovery import DecodeOverrides
+from bridge.cli.arguments import make_parser, positive
 from bridge.cli.device_arguments import add_resource_arguments, resources_from
+from bridge.cli.feature_arguments import add_feature_arguments, features_from
 from bridge.engine.engine import Engine
 from bridge.kaldi.streams import real_stdout, reserve_stdout
 from bridge.rpc.address import ENVIRONMENT_VARIABLE, Address, default_address, parse_address
@@ -17,6 +19,7 @@ from bridge.rpc.credentials import TOKEN_VARIABLE
 from bridge.server.auth import Access
 from bridge.server.lifecycle import open_models, serve_until_signalled, serving
 from bridge.server.metrics import exporting, metrics_address
+from bridge.server.speech import Speech
 
 log = logging.getLogger(__name__)
 
@@ -28,9 +31,11 @@ def run(argv: list[str]) -> None:
     metrics = metrics_address(args.metrics, args.insecure) if args.metrics else None
     reserve_stdout()
     with ExitStack() as stack:
-        sources = open_models(args.models, args.feature_transform, stack)
+        sources, folders = open_models(args.models, args.feature_transform, stack)
         engine = stack.enter_context(Engine(resources_from(args)))
-        server = stack.enter_context(serving(engine, sources, address, access, logging.INFO))
+        overrides = DecodeOverrides(args.graph, features=features_from(args))
+        speech = stack.enter_context(Speech(engine, folders, overrides, args.max_live_streams))
+        server = stack.enter_context(serving(engine, sources, address, access, logging.INFO, speech))
         reuse_message_memory()
         if metrics:
             log.info("Metrics are at http://%s/metrics", stack.enter_context(exporting(server.service.status, metrics)))
@@ -44,12 +49,15 @@ def _announce(address: Address) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = make_parser("serve", "kaldi-bridge serve exp/chain &   # then run the export line that it prints")
     add = parser.add_argument
-    add("models", nargs="+", metavar="MODEL", help="a model file or a Kaldi experiment folder")
+    add("models", nargs="+", metavar="MODEL", help="a model's file or folder; one with a graph also recognises speech")
+    add("--graph", type=Path, metavar="DIR", help="the graph to recognise speech with (default: each folder's own)")
+    add("--max-live-streams", type=positive(int), default=0, metavar="N", help="default: as many as it keeps up with")
     add("--listen", metavar="ADDR", help="unix:PATH or HOST:PORT (default: a socket that only you can open)")
     add("--feature-transform", metavar="FILE", help="put this in front of every model")
     add("--metrics", metavar="[HOST:]PORT", help="answer Prometheus there (default host: 127.0.0.1)")
     add("--drain-seconds", type=float, default=30, metavar="S", help="after SIGTERM, time for open streams (30)")
     add_resource_arguments(parser)
+    add_feature_arguments(parser)
     add = parser.add_argument_group("access; beyond loopback, the first three or the last are needed").add_argument
     add("--tls-cert", type=Path, metavar="FILE", help="the server's certificate chain, PEM")
     add("--tls-key", type=Path, metavar="FILE", help="its private key, PEM")

@@ -37,6 +37,12 @@ def _lines(status: pb.StatusResponse) -> list[str]:
             f"model    {m.name}: {m.input_dim} inputs, {m.output_dim} outputs, {m.precision}, id {m.id}"
             for m in status.models
         ),
+        *(
+            f"words    {m.name}: from files{' and live streams' if m.recognizes_live else ''}"
+            for m in status.models
+            if m.recognizes
+        ),
+        f"audio    {status.audio_seconds:.0f} s recognised, {status.live_streams} live streams open",
         f"load     {status.open_streams} streams open, {status.waiting_frames} frames waiting",
         f"done     {status.utterances} utterances, {status.frames} frames",
         f"batches  {profile.batches:.0f}: {profile.batching()}",

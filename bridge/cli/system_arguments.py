@@ -17,10 +17,15 @@ _CHUNK_OPTIONS = (
 )
 
 
-def add_system_arguments(parser: argparse.ArgumentParser) -> None:
+def add_system_arguments(parser: argparse.ArgumentParser, *, needs_model: bool = True) -> None:
     """Declare --model, and the fields of `DecodeOverrides` that `decode` and `transcribe` share."""
     add = parser.add_argument
-    add("--model", required=True, type=Path, help="a published model's or an experiment's folder, or a model in one")
+    add(
+        "--model",
+        required=needs_model,
+        type=Path,
+        help="a published model's or an experiment's folder, or a model in one",
+    )
     add("--graph", type=Path, metavar="DIR", help="has HCLG.fst and words.txt (default: the model's own)")
     add("--frame-shift", type=positive(float), metavar="S", help="seconds an output frame (default: the model's)")
     add = parser.add_argument_group("instead of what the model's folder has (empty for none)").add_argument

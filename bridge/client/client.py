@@ -7,6 +7,7 @@ from typing import Self
 
 from bridge.client.balancer import ServerChannel, choose_server
 from bridge.client.remote_model import RemoteModel, match_model
+from bridge.client.remote_recognizer import RemoteRecognizer
 from bridge.errors import InputError, UnknownModelError
 from bridge.model.folder import ModelFiles
 from bridge.model.source import ModelSource, open_source
@@ -69,6 +70,10 @@ class Client:
         """The served model with exactly the weights of `source`; by default, at the server's precision."""
         chosen = choose_server(self.servers, match_model(source.model_id, source.name, precision), self._wait)
         return RemoteModel(self.servers, *chosen, self._wait, self._shared_memory)
+
+    def recognizer(self, path: str | Path | None = None) -> RemoteRecognizer:
+        """Speech recognition with the served model that `model` would give."""
+        return RemoteRecognizer(self.model(path), self._wait)
 
     def close(self) -> None:
         """End any calls in progress."""

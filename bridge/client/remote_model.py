@@ -92,7 +92,7 @@ class RemoteModel(Forwarder):
     def _rows(self, backlog: ReadAhead[Utterance], options: Options, profile: Profile) -> Generator[Rows, None, None]:
         """Every row of the outputs once, in order, over as many calls as failover takes."""
         given = 0  # rows of the oldest unanswered utterance
-        failures, since = 0, 0.0
+        failover = Failover(self, self._wait)
         while True:
             try:
                 with closing(self._call(backlog, options, profile)) as blocks:
@@ -102,7 +102,7 @@ class RemoteModel(Forwarder):
                             raise BridgeError(f"the server at {self.server.address} answered out of turn")
                         received += len(rows)
                         if received > given:
-                            rows, given, failures = rows[len(rows) - (received - given) :], received, 0
+                            rows, given, failover.failures = rows[len(rows) - (received - given) :], received, 0
                             yield oldest.key, block.total_rows, rows
                         if received >= block.total_rows:
                             backlog.drop_oldest()
@@ -111,15 +111,10 @@ class RemoteModel(Forwarder):
                     return
                 raise ServerError(f"the server at {self.server.address} ended the stream early")
             except ServerError as error:
-                failures, since = failures + 1, since if failures else time.monotonic()
-                if failures >= _LEAST_ATTEMPTS and time.monotonic() - since > self._wait:
-                    raise
-                if failures == 1:
-                    log.warning("Will send the unanswered utterances again, because %s", error)
-                time.sleep(min(0.05 * (failures - 1), 1))
-                self._reconnect()
+                failover.recover(error, "the unanswered utterances")
 
-    def _reconnect(self) -> None:
+    def reconnect(self) -> None:
+        """Move to the least busy server that has these weights."""
         try:
             self.server, _ = choose_server(
                 self._servers, match_model(self.info.id, self.info.name, self.info.precision), self._wait
@@ -166,6 +161,24 @@ class RemoteModel(Forwarder):
                             shared.give_back()
             except grpc.RpcError as error:
                 raise from_rpc_error(error, server.address) from None
+
+
+class Failover:
+    """The attempts of one job. Whoever makes progress sets `failures` to 0."""
+
+    def __init__(self, model: RemoteModel, wait: float) -> None:
+        self._model, self._wait = model, wait
+        self.failures, self._since = 0, 0.0
+
+    def recover(self, error: ServerError, unanswered: str) -> None:
+        """Find a server with which to try again; or raise `error`, if it has gone on for too long."""
+        self.failures, self._since = self.failures + 1, self._since if self.failures else time.monotonic()
+        if self.failures >= _LEAST_ATTEMPTS and time.monotonic() - self._since > self._wait:
+            raise error
+        if self.failures == 1:
+            log.warning("Will send %s again, because %s", unanswered, error)
+        time.sleep(min(0.05 * (self.failures - 1), 1))
+        self._model.reconnect()
 
 
 def _within_limits(utterance: Utterance) -> Utterance:

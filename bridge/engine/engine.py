@@ -54,9 +54,9 @@ class Engine:
         # On a GPU, one batch is being copied while another is computed.
         self.scheduler = Scheduler(self._budget(), workers=2 if self.buffers else 1)
 
-    def open_session(self, content: bytes) -> Session:
+    def open_session(self, content: bytes, threads: int = 0) -> Session:
         """Load a graph. If an optional GPU proves unusable, the engine moves to the CPU."""
-        session = Session(content, self.device, self.threads, tf32=self.precision == "tf32")
+        session = Session(content, self.device, threads or self.threads, tf32=self.precision == "tf32")
         if session.device != self.device:
             self.device, self.buffers = session.device, None
             self.scheduler.budget = self._budget()
@@ -83,6 +83,11 @@ class Engine:
         if self._resources.is_shared:
             return min(frames, _PIECE_OUTPUT_BYTES / _bytes_a_frame(description))
         return frames
+
+    @property
+    def longest_recording(self) -> float:
+        """The seconds of audio that one request may bring."""
+        return self._resources.max_seconds or MAX_SECONDS
 
     def check_length(self, description: Description, frames: int, piece_frames: int) -> None:
         """Refuse what would endanger the other users of a shared engine."""

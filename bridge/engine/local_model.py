@@ -51,7 +51,7 @@ class LocalModel(Forwarder):
     def __init__(self, engine: Engine, source: ModelSource, defaults: Options | None = None) -> None:
         """Load the graph for `defaults`, whose subsampling becomes that of requests that name none."""
         self.name, self.model_id = source.name, source.model_id
-        self._engine, self._source = engine, source
+        self.engine, self.source = engine, source
         self.subsampling = (defaults and defaults.frame_subsampling_factor) or 1
         self._networks: dict[ModelSource, OnnxNetwork] = {}
         self._loading = threading.Lock()
@@ -68,7 +68,7 @@ class LocalModel(Forwarder):
         queued = (
             part for utterance in utterances for part in self._queue(utterance, network, step, postprocessor, profile)
         )
-        window = self._engine.window_frames(network.description)
+        window = self.engine.window_frames(network.description)
         with closing(read_ahead(queued, lambda part: part.frames, window, _Part.cancel)) as parts:
             for part in parts:
                 first = part.result()
@@ -78,14 +78,28 @@ class LocalModel(Forwarder):
                 yield Output(key, (postprocessor.rows(frames), columns), blocks)
                 deque(blocks, maxlen=0)
 
+    def compute_live(self, utterance: Utterance, options: Options, profile: Profile) -> Matrix:
+        """The whole output for a few frames of a live stream, which go before other work."""
+        network, step = self._network(options)
+        postprocessor = Postprocessor.plan(options, network.description, use_device=network.is_bound)
+        parts = [part.result() for part in self._queue(utterance, network, step, postprocessor, profile, is_live=True)]
+        return np.concatenate(list(postprocessor.apply(utterance.key, parts, sum(map(len, parts)))))
+
     def _queue(
-        self, utterance: Utterance, network: OnnxNetwork, step: int, postprocessor: Postprocessor, profile: Profile
+        self,
+        utterance: Utterance,
+        network: OnnxNetwork,
+        step: int,
+        postprocessor: Postprocessor,
+        profile: Profile,
+        *,
+        is_live: bool = False,
     ) -> Iterator[_Part]:
         """Cut an utterance into pieces and queue them.
 
         An utterance is queued only as far as the window allows, so its length costs no memory in outputs.
         """
-        engine, description = self._engine, network.description
+        engine, description = self.engine, network.description
         run = functools.partial(network.run, postprocessor.output, postprocessor.on_device)
         rows = -(-len(utterance.features) // (description.subsampling * step)) if description.context else None
         with error_context(f"utterance {utterance.key}"):
@@ -94,17 +108,17 @@ class LocalModel(Forwarder):
             for pieces in _runs(cut(utterance, description, postprocessor.options, step, longest), longest):
                 engine.check_length(description, frame_count(utterance), pieces[0].frames)
                 futures = engine.scheduler.submit(
-                    pieces, run, (network, postprocessor.output, postprocessor.on_device), profile
+                    pieces, run, (network, postprocessor.output, postprocessor.on_device), profile, is_live=is_live
                 )
                 yield _Part(utterance.key, sum(piece.frames for piece in pieces), futures, rows)
 
     def _network(self, options: Options) -> tuple[OnnxNetwork, int]:
         """The graph for `options`, and which of its rows to keep: every one, every second, ..."""
         factor = options.frame_subsampling_factor or self.subsampling
-        source = self._source.for_request(factor, looped=options.looped)
+        source = self.source.for_request(factor, looped=options.looped)
         if source not in self._networks:
             with self._loading:
-                self._networks[source] = self._networks.get(source) or OnnxNetwork(self._engine, source)
+                self._networks[source] = self._networks.get(source) or OnnxNetwork(self.engine, source)
         network = self._networks[source]
         description = network.description
         if options.looped and not (description.chunking and description.chunking.looped):

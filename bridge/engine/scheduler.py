@@ -39,19 +39,25 @@ class Scheduler:
         self.totals = Profile()
         self.waiting_frames = 0
         self._waiting: list[_Task] = []
+        self._live: list[_Task] = []
         self._changed = threading.Condition()
         self._closed = False
         self._workers = [threading.Thread(target=self._work, name="device", daemon=True) for _ in range(workers)]
         for worker in self._workers:
             worker.start()
 
-    def submit(self, pieces: Sequence[Piece], run: RunBatch, group: Hashable, profile: Profile) -> list[Future[Matrix]]:
-        """Queue `pieces`. Within one `group`, any of the `run` functions may be given any of the pieces."""
+    def submit(
+        self, pieces: Sequence[Piece], run: RunBatch, group: Hashable, profile: Profile, *, is_live: bool = False
+    ) -> list[Future[Matrix]]:
+        """Queue `pieces`. Within one `group`, any of the `run` functions may be given any of the pieces.
+
+        Those of a live stream go before all others.
+        """
         tasks = [_Task(piece, run, (group, piece.shape), profile) for piece in pieces]
         with self._changed:
             if self._closed:
                 raise CancelledError
-            self._waiting += tasks
+            (self._live if is_live else self._waiting).extend(tasks)
             self.waiting_frames += sum(piece.frames for piece in pieces)
             self._changed.notify_all()
         return [task.future for task in tasks]
@@ -60,7 +66,7 @@ class Scheduler:
         """Cancel what is waiting, and wait for what is running."""
         with self._changed:
             self._closed = True
-            for task in self._waiting:
+            for task in (*self._live, *self._waiting):
                 task.future.cancel()
             self._changed.notify_all()
         for worker in self._workers:
@@ -75,14 +81,15 @@ class Scheduler:
 
     def _take(self) -> list[_Task]:
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._closed)
+            self._changed.wait_for(lambda: self._live or self._waiting or self._closed)
             if self._closed:
                 return []
-            ahead = self._waiting[:_HORIZON]
+            queue = self._live or self._waiting
+            ahead = queue[:_HORIZON]
             alike = [task for task in ahead if task.group == ahead[0].group]
             batch = [alike[i] for i in next_batch([task.piece.frames for task in alike], self.budget)]
             taken = set(batch)
-            self._waiting[:_HORIZON] = [task for task in ahead if task not in taken]
+            queue[:_HORIZON] = [task for task in ahead if task not in taken]
             self.waiting_frames -= sum(task.piece.frames for task in batch)
             return batch
 

@@ -3,7 +3,6 @@
 import os
 import shutil
 import stat
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,6 +14,8 @@ import soundfile
 import soxr
 
 from bridge.errors import InputError
+from bridge.files import open_bytes
+from bridge.forward.packets import check_range
 from bridge.kaldi.objects import Array
 from bridge.kaldi.waves import check_whole, with_true_size
 
@@ -22,8 +23,6 @@ _BLOCK_SAMPLES = 1 << 16
 _HEAD_BYTES = 1 << 16
 _LOWEST_RATE, _HIGHEST_RATE = 1000, 768_000
 _UNKNOWN_LENGTH = 1 << 62
-# Float samples may overshoot 1. Far above that they are on another scale, and would give the wrong features.
-_LOUDEST = 16.0
 
 
 class _Forward(soundfile.SoundFile):  # type: ignore[misc]
@@ -57,11 +56,11 @@ class AudioFile:
 
 
 @contextmanager
-def open_audio(path: Path) -> Iterator[AudioFile]:
+def open_audio(source: Path | IO[bytes]) -> Iterator[AudioFile]:
     """Open a file of any format that libsndfile reads. `-` is stdin."""
     try:
         with ExitStack() as stack:
-            file: IO[bytes] = sys.stdin.buffer if str(path) == "-" else stack.enter_context(path.open("rb"))
+            file = stack.enter_context(open_bytes(source)) if isinstance(source, Path) else source
             if not (is_file := stat.S_ISREG(os.fstat(file.fileno()).st_mode)):
                 file = _copy(file, stack)
             size, head = os.fstat(file.fileno()).st_size, os.pread(file.fileno(), _HEAD_BYTES, 0)
@@ -109,8 +108,7 @@ class Resampler:
 
     def push(self, samples: Array) -> Array:
         """What the next `samples` complete."""
-        if not (peak := np.abs(samples).max(initial=0)) < _LOUDEST:
-            raise InputError(f"expected samples between -1 and 1, found {peak:g}")
+        check_range(samples)
         return np.asarray(self._stream.resample_chunk(np.ascontiguousarray(samples))) if self._stream else samples
 
     def whole(self, samples: Array) -> Array:

@@ -26,6 +26,12 @@ class SpeakerCmvn:
         self._speaker += self._moments(features).sum(axis=0)
         return self._normalised(features, self._speaker[None])
 
+    def extend(self, features: Array, is_sound: Array) -> Array:
+        """The next frames of a stream, normalised. Those that are digital silence would only spoil the statistics."""
+        moments = self._moments(features)
+        self._speaker += moments[is_sound].sum(axis=0)
+        return self._normalised(features, self._speaker[None] if self._speaker[0] else moments)
+
     def _moments(self, features: Array) -> Array:
         """For each frame: a count of 1, its values and, if variances are needed, their squares."""
         squares = [np.square(features, dtype=float)] if self._options.norm_vars else []
@@ -50,18 +56,31 @@ class OnlineCmvn(SpeakerCmvn):
             raise InputError("expected --global-frames <= --speaker-frames <= --cmn-window")
         self._global = np.append(1, global_stats[:, :-1] / global_stats[0, -1])[: len(self._speaker)]
         self._remembered_frames = remembered_frames
+        self._recent = np.empty((0, len(self._speaker)))
 
     def apply(self, features: Array) -> Array:
         """The next utterance, normalised."""
-        options, earlier = self._options, self._speaker
-        sums = np.cumsum(self._moments(features), axis=0)
-        self._speaker = earlier + sums[-1:].sum(axis=0)
+        moments = self._moments(features)
+        result = self._normalised(features, self._window_sums(moments, 0))
+        self._speaker += moments.sum(axis=0)
         if self._speaker[0] > self._remembered_frames:
             self._speaker *= self._remembered_frames / self._speaker[0]
-        sums[options.cmn_window :] -= sums[: -options.cmn_window].copy()
-        early = sums[: options.cmn_window]
+        return result
+
+    def extend(self, features: Array, is_sound: Array | None = None) -> Array:
+        """The next frames of a stream, normalised as if it were one utterance. As in Kaldi, silence counts."""
+        moments, done = np.concatenate([self._recent, self._moments(features)]), len(self._recent)
+        self._recent = moments[-self._options.cmn_window :]
+        return self._normalised(features, self._window_sums(moments, done))
+
+    def _window_sums(self, moments: Array, first: int) -> Array:
+        """The statistics for each of an utterance's frames from `first`, which lies within the first window."""
+        options, earlier, window = self._options, self._speaker, self._options.cmn_window
+        changes = moments[first:].copy()
+        changes[window - first :] -= moments[:-window]
+        sums = np.cumsum(changes, axis=0) + moments[:first].sum(axis=0)
+        early = sums[: window - first]
         if earlier[0]:
-            frames = np.minimum(options.cmn_window - early[:, :1], min(options.speaker_frames, earlier[0]))
-            early += frames * (earlier / earlier[0])
-        early += np.minimum(options.cmn_window - early[:, :1], options.global_frames) * self._global
-        return self._normalised(features, sums)
+            early += np.minimum(window - early[:, :1], min(options.speaker_frames, earlier[0])) * (earlier / earlier[0])
+        early += np.minimum(window - early[:, :1], options.global_frames) * self._global
+        return np.asarray(sums)

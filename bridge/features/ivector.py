@@ -10,6 +10,7 @@ from bridge.features.cmvn import OnlineCmvn
 from bridge.features.context import neighbours
 from bridge.features.ivector_loops import Posteriors, Projections, Solver, Statistics, estimate, select_gaussians
 from bridge.features.options import CmvnOptions, IvectorOptions, SpliceOptions
+from bridge.frames.context import ContextWindow
 from bridge.kaldi.cmvn import read_cmvn_stats
 from bridge.kaldi.objects import Array, open_object
 from bridge.kaldi.options import config_words, parse_arguments, read_config
@@ -28,14 +29,14 @@ class IvectorExtractor:
         self.options = options
         self.cmvn = read_config(CmvnOptions, Path(options.cmvn_config))
         self.global_stats = read_cmvn_stats(Path(options.global_cmvn_stats))
-        self._splice = parse_arguments(SpliceOptions, config_words(Path(options.splice_config)))[0]
+        self.splice = parse_arguments(SpliceOptions, config_words(Path(options.splice_config)))[0]
         with open_object(Path(options.lda_matrix)) as reader:
             lda = reader.array(2).astype(float32)
         self._ubm, self._ubm_constants = _read_ubm(Path(options.diag_ubm))
         self.projections, self.prior_offset = _read_extractor(Path(options.ivector_extractor))
         gaussians, dim, self.dim = self.projections.linear.shape
         self.input_dim = self.global_stats.shape[1] - 1
-        spliced = self.input_dim * (self._splice.left_context + 1 + self._splice.right_context)
+        spliced = self.input_dim * (self.splice.left_context + 1 + self.splice.right_context)
         if lda.shape not in ((dim, spliced), (dim, spliced + 1)) or self._ubm.shape != (2 * dim, gaussians):
             raise InputError(
                 f"{options.ivector_extractor} has {gaussians} Gaussians of {dim} dimensions, and spliced frames have "
@@ -60,7 +61,7 @@ class IvectorExtractor:
         return Posteriors(projected if options.online_cmvn_iextractor else self._project(features), gaussians, weights)
 
     def _project(self, features: Array) -> Array:
-        spliced = neighbours(features, self._splice.left_context, self._splice.right_context)
+        spliced = neighbours(features, self.splice.left_context, self.splice.right_context)
         return np.asarray(spliced.reshape(len(features), len(self._lda)) @ self._lda + self._lda_offset)
 
 
@@ -87,22 +88,57 @@ class SpeakerIvectors:
     def whole(self, posteriors: Posteriors, frame_weights: Array | None = None, *, remember: bool) -> Array:
         """[1, I]: the i-vector that knows the whole utterance, with each frame counted by its weight."""
         if frame_weights is not None:
-            posteriors = posteriors._replace(weights=posteriors.weights * frame_weights.astype(float32)[:, None])
+            posteriors = _weighted(posteriors, frame_weights)
         return self._estimate(posteriors, np.array([len(posteriors.frames)]), self._extractor.dim, remember=remember)
 
-    def _estimate(self, posteriors: Posteriors, ends: Array, steps: int, *, remember: bool) -> Array:
+    def _estimate(
+        self, posteriors: Posteriors, ends: Array, steps: int, *, remember: bool, guess: Array | None = None
+    ) -> Array:
+        """The i-vector after each of `ends`. With no `steps` there are only statistics to gather."""
         extractor, options = self._extractor, self._extractor.options
         gaussians, dim, size = extractor.projections.linear.shape
         stats = Statistics(*(array.copy() for array in self._stats))
         solver = Solver(extractor.prior_offset, options.max_count, steps, np.empty((size, size)), np.zeros((4, size)))
-        solver.vectors[0, 0] = extractor.prior_offset
-        ivectors, sums = np.empty((len(ends), size), float32), np.zeros((gaussians, dim + 1), float32)
+        solver.vectors[0] = 0 if guess is None else guess[0]
+        solver.vectors[0, 0] += extractor.prior_offset
+        ivectors, sums = np.empty((len(ends) if steps else 0, size), float32), np.zeros((gaussians, dim + 1), float32)
         estimate(posteriors, ends, extractor.projections, sums, stats, solver, ivectors)
         if remember:
             limit = options.max_remembered_frames * options.posterior_scale
             scale = limit / stats.frames[0] if stats.frames[0] > limit else 1.0
             self._stats = Statistics(*(array * scale for array in stats))
         return ivectors
+
+
+class LiveIvectors(SpeakerIvectors):
+    """The i-vectors of a stream. A frame counts in full until the search has settled whether it is a pause."""
+
+    def __init__(self, extractor: IvectorExtractor) -> None:
+        super().__init__(extractor)
+        self._window = ContextWindow(extractor.splice.left_context, extractor.splice.right_context)
+        self._unsettled = self.posteriors(np.empty((0, extractor.input_dim), float32))
+        self._ivector: Array | None = None
+
+    def push(self, features: Array, *, is_last: bool) -> Array:
+        """[1, I]: the i-vector that knows the next frames too."""
+        features = features[:, : self._extractor.input_dim]
+        window, new = self._window.push(np.stack([features, self._cmvn.extend(features)], axis=1), is_last=is_last)
+        pairs = zip(self._unsettled, self._extractor.posteriors(window[:, 0], window[:, 1]), strict=True)
+        self._unsettled = Posteriors(*(np.concatenate([held, found[new]]) for held, found in pairs))
+        ends = np.array([len(self._unsettled.frames)])
+        self._ivector = self._estimate(self._unsettled, ends, _ONLINE_STEPS, remember=False, guess=self._ivector)
+        return self._ivector
+
+    def settle(self, frame_weights: Array) -> None:
+        """Fix the weights of the oldest frames that have none."""
+        count = min(len(frame_weights), len(self._unsettled.frames))
+        settled = Posteriors(*(array[:count] for array in self._unsettled))
+        self._unsettled = Posteriors(*(array[count:] for array in self._unsettled))
+        self._estimate(_weighted(settled, frame_weights[:count]), np.array([count]), 0, remember=True)
+
+
+def _weighted(posteriors: Posteriors, frame_weights: Array) -> Posteriors:
+    return posteriors._replace(weights=posteriors.weights * frame_weights.astype(float32)[:, None])
 
 
 def _read_ubm(path: Path) -> tuple[Array, Array]:

@@ -40,27 +40,32 @@ class KaldiSpectrum:
         _validate(options)
         self._options, self._sample_scale = options, float32(sample_scale)
         self.rate = round(options.sample_frequency)
-        self.shift, self._length = _samples(options, options.frame_shift), _samples(options, options.frame_length)
-        self._padded = 1 << (self._length - 1).bit_length() if options.round_to_power_of_two else self._length
-        self._window = _window(options, self._length).astype(float32)
+        self.shift, self.length = _samples(options, options.frame_shift), _samples(options, options.frame_length)
+        self._padded = 1 << (self.length - 1).bit_length() if options.round_to_power_of_two else self.length
+        self._window = _window(options, self.length).astype(float32)
         self._filters = _mel_filters(options, self._padded).astype(float32)
         self._leak = _mirror_leak(self._padded)
         self._cepstra = _cepstra(options).astype(float32) if isinstance(options, MfccOptions) else None
         self.dim = options.num_ceps if isinstance(options, MfccOptions) else options.num_mel_bins + options.use_energy
+        self.has_dither = options.dither > 0
+        self.is_local = not options.subtract_mean
+        """Whether a frame depends on its own samples alone."""
 
-    def compute(self, samples: Array) -> Array:
-        """[frames, dim] float32, of samples between -1 and 1."""
+    def compute(self, samples: Array, first_frame: int = 0) -> Array:
+        """[frames, dim] float32, of samples between -1 and 1. They begin at that frame of their utterance."""
         frames = self._frames(samples)
         features = np.empty((len(frames), self.dim), float32)
         for start in range(0, len(frames), _BLOCK_FRAMES):
-            features[start : start + _BLOCK_FRAMES] = self._block(frames[start : start + _BLOCK_FRAMES], start)
+            features[start : start + _BLOCK_FRAMES] = self._block(
+                frames[start : start + _BLOCK_FRAMES], first_frame + start
+            )
         if self._options.subtract_mean and len(features):
             features -= features.mean(axis=0, dtype=float).astype(float32)
         return features
 
     def _frames(self, samples: Array) -> Array:
         """[frames, length]: a view of the samples, which are mirrored at the edges unless those are snipped."""
-        length, shift = self._length, self.shift
+        length, shift = self.length, self.shift
         snips = self._options.snip_edges
         count = (len(samples) - length) // shift + 1 if snips else (len(samples) + shift // 2) // shift
         if count <= 0:
@@ -77,7 +82,7 @@ class KaldiSpectrum:
         if options.remove_dc_offset:
             signal -= signal.mean(axis=1, keepdims=True)
         padded = np.zeros((len(frames), self._padded), float32)
-        windowed = padded[:, : self._length]
+        windowed = padded[:, : self.length]
         np.multiply(signal[:, :-1], float32(-options.preemphasis_coefficient), out=windowed[:, 1:])
         windowed[:, 0] = signal[:, 0] * float32(-options.preemphasis_coefficient)
         windowed += signal
@@ -105,8 +110,8 @@ class KaldiSpectrum:
     @functools.cached_property
     def _noise(self) -> Array:
         # RandomState's numbers stay the same in every release of numpy.
-        noise = np.random.RandomState(0).standard_normal(_NOISE_STARTS + self._length) * self._options.dither
-        return sliding_window_view(noise.astype(float32), self._length)
+        noise = np.random.RandomState(0).standard_normal(_NOISE_STARTS + self.length) * self._options.dither
+        return sliding_window_view(noise.astype(float32), self.length)
 
 
 def triangles(edges: Array, positions: Array) -> Array:

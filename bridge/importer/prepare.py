@@ -1,12 +1,13 @@
 """Get a model ready to run: as it is if already imported, else converted on first use."""
 
 import io
+import json
 import logging
 from dataclasses import replace
 
 from bridge.cache import cached_model
 from bridge.errors import error_context
-from bridge.model.description import Description, read_normalization, read_toolkit
+from bridge.model.description import Description, StreamLayout, read_normalization, read_toolkit
 from bridge.model.device import Precision
 from bridge.model.import_options import ImportOptions
 from bridge.model.onnx_header import DESCRIPTION_KEY, read_onnx_header
@@ -14,10 +15,13 @@ from bridge.model.source import ModelSource
 
 log = logging.getLogger(__name__)
 
+_LOWERED = ("int8", "fp16")
+_STREAM_KEY = "stream"
+
 
 def prepare(source: ModelSource, precision: Precision = "float32") -> tuple[bytes, Description]:
     """The content of the imported file for `source`, and its description. Only a cache miss imports onnx."""
-    file, is_lowered = source.network, precision in ("int8", "fp16")
+    file, is_lowered = source.network, precision in _LOWERED
     is_ready = file.is_sealed and not source.transform and source.options == ImportOptions()
 
     def imported() -> bytes:
@@ -47,3 +51,24 @@ def prepare(source: ModelSource, precision: Precision = "float32") -> tuple[byte
         if description.sample_rate:
             return content, description
         return content, replace(description, normalization=read_normalization(metadata), toolkit=read_toolkit(metadata))
+
+
+def prepare_stream(
+    source: ModelSource, subsampling: int, least_frames: int, precision: Precision
+) -> tuple[bytes, StreamLayout]:
+    """The graph that carries the state of an nnet3 network, in steps of at least `least_frames`."""
+
+    def build() -> bytes:
+        from bridge.importer.nnet3.reader import read_nnet3
+        from bridge.importer.nnet3.streaming import compile_stream
+        from bridge.importer.precision import lower_precision
+
+        log.info("Converting %s for live streams", source.name)
+        with source.network.reading_kaldi() as reader:
+            model, layout = compile_stream(read_nnet3(reader), subsampling, least_frames)
+        model.metadata_props.add(key=_STREAM_KEY, value=json.dumps(vars(layout)))
+        content: bytes = model.SerializeToString()
+        return lower_precision(content, precision) if precision in _LOWERED else content
+
+    content = cached_model(f"{source.network.digest} stream {subsampling} {least_frames} {precision}", build)
+    return content, StreamLayout(**json.loads(read_onnx_header(io.BytesIO(content)).metadata[_STREAM_KEY]))

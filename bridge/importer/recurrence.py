@@ -13,26 +13,34 @@ def scan(g: GraphBuilder, step: Step, state_dims: Sequence[int], inputs: Sequenc
 
     The step sees [B, 1, D] values. The first input must have the full batch; others may have a batch of 1.
     """
+    batch = g.slice(g.op("Shape", inputs[0]), 0, 0, 1)
+    zeros = [g.op("ConstantOfShape", g.op("Concat", batch, ints(1, dim), axis=0)) for dim in state_dims]
+    return scan_from(g, step, zeros, inputs, backward=backward)[1]
+
+
+def scan_from(
+    g: GraphBuilder, step: Step, initial: Sequence[str], inputs: Sequence[str], *, backward: bool = False
+) -> tuple[list[str], list[str]]:
+    """Like `scan`, from the states `initial`. Returns the last states, and the outputs."""
     body = GraphBuilder(g.name("loop") + "/")
-    states = [body.name("state") for _ in state_dims]
+    states = [body.name("state") for _ in initial]
     frames = [body.name("frame") for _ in inputs]
     next_states, outputs = step(body, states, frames)
     results = body.distinct([*next_states, *outputs])
     proto = body.finish([tensor(name) for name in (*states, *frames)], [tensor(name) for name in results])
 
-    batch = g.slice(g.op("Shape", inputs[0]), 0, 0, 1)
-    zeros = [g.op("ConstantOfShape", g.op("Concat", batch, ints(1, dim), axis=0)) for dim in state_dims]
     by_time = [g.op("Unsqueeze", g.op("Transpose", x, perm=[1, 0, 2]), ints(2)) for x in inputs]
     scanned = g.multi(
         "Scan",
-        [*zeros, *by_time],
+        [*initial, *by_time],
         [g.name("Scan") for _ in results],
         body=proto,
         num_scan_inputs=len(inputs),
         scan_input_directions=[int(backward)] * len(inputs),
         scan_output_directions=[int(backward)] * len(outputs),
     )
-    return [g.op("Transpose", g.op("Squeeze", y, ints(2)), perm=[1, 0, 2]) for y in scanned[len(states) :]]
+    by_batch = [g.op("Transpose", g.op("Squeeze", y, ints(2)), perm=[1, 0, 2]) for y in scanned[len(states) :]]
+    return scanned[: len(states)], by_batch
 
 
 def lstm_step(

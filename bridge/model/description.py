@@ -81,6 +81,18 @@ class Chunking:
 
 
 @dataclass(frozen=True)
+class StreamLayout:
+    """How to call the graph that carries an nnet3 network's state. Only the cache holds one."""
+
+    step_frames: int
+    lookahead: int
+    """A step's first input frame is this much later than its first output."""
+    warm_up_steps: int
+    """The steps before time 0 that fill the state, and whose outputs mean nothing."""
+    state_size: int
+
+
+@dataclass(frozen=True)
 class Description:
     """A model's origin, its signature, and what may be done to its inputs without changing a result."""
 

@@ -114,6 +114,17 @@ class ModelFolder:
         return _FLAT_SETTINGS if self._is_flat else OnlineSettings()
 
     @property
+    def endpoint_options(self) -> dict[str, str]:
+        """Its `--endpoint.*` options. Those of Vosk's flat layout are Kaldi's defaults."""
+        pairs = (line.partition("=") for _, line in config_lines(path)) if (path := self.file(*_CONFIGS)) else ()
+        return {name: value.strip() or "true" for name, _, value in pairs if name.startswith("--endpoint.")}
+
+    @property
+    def tokens(self) -> Path | None:
+        """A CTC model's tokens."""
+        return self.file("tokens.txt", "vocab.json", "vocab.txt", "units.txt")
+
+    @property
     def graph(self) -> Path | None:
         """The folder of its own graph."""
         return path.parent if (path := self.file(*_GRAPHS)) else None

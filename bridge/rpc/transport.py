@@ -4,7 +4,7 @@ import re
 
 import grpc
 
-from bridge.errors import BridgeError, InputError, ServerError, UnknownModelError
+from bridge.errors import BridgeError, InputError, OverloadError, ServerError, UnknownModelError
 
 SERVICE_NAME = "kaldi_bridge.v1.Bridge"
 BLOCK_BYTES = 1 << 20
@@ -45,6 +45,7 @@ SERVER_OPTIONS = (
 _CODES: dict[type[BridgeError], grpc.StatusCode] = {
     InputError: grpc.StatusCode.INVALID_ARGUMENT,
     UnknownModelError: grpc.StatusCode.NOT_FOUND,
+    OverloadError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     ServerError: grpc.StatusCode.UNAVAILABLE,
 }
 

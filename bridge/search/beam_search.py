@@ -49,8 +49,10 @@ class BeamSearch:
     _survivors: Survivors
     _work: Workspace
 
-    def __init__(self, transitions: TransitionModel, options: SearchOptions) -> None:
+    def __init__(self, transitions: TransitionModel, options: SearchOptions, *, is_frugal: bool = False) -> None:
+        """One that `is_frugal` prunes more often, for where there are many at once."""
         options.validate()
+        self._most_room = _LEAST_ROOM if is_frugal else _PREFERRED_MOST_ROOM
         self._transitions, self._pdf_count = transitions, transitions.pdf_count
         self._beams = Beams(_capped(options.beam), _capped(options.beam_delta), options.max_active, options.min_active)
         self._scale, self._lattice_beam = _capped(options.acoustic_scale), _capped(options.lattice_beam)
@@ -98,6 +100,12 @@ class BeamSearch:
     def reached_final(self) -> bool:
         """Whether a path is in a final state."""
         return bool(np.isfinite(self._last_frame()[1]).any())
+
+    @property
+    def relative_cost(self) -> float:
+        """How much more the best path to a final state costs than the best of all; inf if there is none."""
+        costs, finals = self._last_frame()
+        return float((costs + finals).min() - costs.min())
 
     def best_path(self, *, use_finals: bool = True) -> BestPath:
         """The best path so far, at any frame or after `finish`, if there are tokens.
@@ -172,7 +180,7 @@ class BeamSearch:
         whole utterance is pruned each time that it has doubled, which keeps the total time in proportion.
         """
         older, newer = self._pruned_at
-        interval = _PREFERRED_INTERVAL if self._room < _PREFERRED_MOST_ROOM else _LEAST_INTERVAL
+        interval = _PREFERRED_INTERVAL if self._room < self._most_room else _LEAST_INTERVAL
         if self._frames_made - newer < interval:
             self._room += self._room // 4
         else:

@@ -1,10 +1,11 @@
 """The bounds on what a server holds for its streams: the features that have arrived, and for how long."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Self, TypeVar
 
 T = TypeVar("T")
 
@@ -55,19 +56,37 @@ class FeatureMemory:
                 self._changed.notify_all()
 
 
-def without_stalls(items: Iterator[T], on_stall: Callable[[], object]) -> Iterator[T]:
-    """Iterate over `items` with a timeout.
+class Watchdog:
+    """Calls `on_stall`, on another thread, if a block goes STALL_SECONDS without a `feed`. That must end the wait."""
 
-    `items`. If one is STALL_SECONDS in coming, `on_stall` is called on another thread, and must end the wait.
-    """
+    def __init__(self, on_stall: Callable[[], object]) -> None:
+        self._on_stall, self._has_ended = on_stall, threading.Event()
+        self.feed()
+
+    def feed(self) -> None:
+        """Start the time again."""
+        self._deadline = time.monotonic() + STALL_SECONDS
+
+    def __enter__(self) -> Self:
+        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._has_ended.set()
+
+    def _watch(self) -> None:
+        while not self._has_ended.wait(self._deadline - time.monotonic()):
+            if time.monotonic() >= self._deadline:
+                self._on_stall()
+                return
+
+
+def without_stalls(items: Iterator[T], on_stall: Callable[[], object]) -> Iterator[T]:
+    """Iterate over `items`, with a `Watchdog` on the wait for each."""
     while True:
-        timer = threading.Timer(STALL_SECONDS, on_stall)
-        timer.daemon = True
-        timer.start()
-        try:
-            item = next(items)
-        except StopIteration:
-            return
-        finally:
-            timer.cancel()
+        with Watchdog(on_stall):
+            try:
+                item = next(items)
+            except StopIteration:
+                return
         yield item

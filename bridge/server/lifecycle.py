@@ -18,7 +18,7 @@ from grpc_reflection.v1alpha import reflection
 from bridge.engine.engine import Engine
 from bridge.engine.local_model import LocalModel
 from bridge.forward.request import Options
-from bridge.model.folder import ModelFiles
+from bridge.model.folder import ModelFiles, ModelFolder
 from bridge.model.source import ModelSource, open_source
 from bridge.rpc.address import Address, TcpAddress
 from bridge.rpc.generated.kaldi_bridge_pb2_grpc import add_BridgeServicer_to_server
@@ -26,6 +26,7 @@ from bridge.rpc.transport import MAX_STREAMS, SERVER_OPTIONS, SERVICE_NAME
 from bridge.server.auth import Access, OwnerCheck, TokenCheck
 from bridge.server.listener import bind, claim, wait_until_closed
 from bridge.server.service import Service
+from bridge.server.speech import Speech
 
 log = logging.getLogger(__name__)
 
@@ -59,16 +60,18 @@ class RunningServer:
 
 def open_models(
     models: Iterable[str], transform: str | None, stack: contextlib.ExitStack
-) -> dict[ModelSource, Options]:
-    """Each model's source, open as long as `stack`, and the default options that its folder gives it."""
-    sources = {}
+) -> tuple[dict[ModelSource, Options], dict[ModelSource, ModelFolder]]:
+    """Each model's source, open as long as `stack`, with its folder's default options; and that folder."""
+    sources, folders = {}, {}
     for model in models:
         files = ModelFiles.find(model, transform)
         source = stack.enter_context(open_source(files.network, files.transform))
         if source.network.format == "nnet3":  # a request for another subsampling has it read again
             source.network.keep_copy(stack)
         sources[source] = Options(frame_subsampling_factor=files.subsampling)
-    return sources
+        if files.folder:
+            folders[source] = files.folder
+    return sources, folders
 
 
 @contextlib.contextmanager
@@ -78,6 +81,7 @@ def serving(
     address: Address,
     access: Access | None = None,
     log_level: int = logging.DEBUG,
+    speech: Speech | None = None,
 ) -> Iterator[RunningServer]:
     """Load each model for its default options, then serve until the block ends."""
     access = access or Access()
@@ -85,7 +89,9 @@ def serving(
     with contextlib.ExitStack() as claimed:
         claimed.enter_context(claim(address))
         models = [LocalModel(engine, source, defaults) for source, defaults in sources.items()]
-        service = Service(engine, models, log_level)
+        if speech:
+            speech.add(models)
+        service = Service(engine, models, log_level, speech)
         owner_check = OwnerCheck(service.count_error)
         checks: list[grpc.ServerInterceptor] = [TokenCheck(access.token, service.count_error)] if access.token else []
         server = grpc.server(

@@ -38,12 +38,14 @@ class _StatusCollector(Collector):
         for name, doc, value in (
             ("utterances", "Utterances answered", status.utterances),
             ("frames", "Output frames sent", status.frames),
+            ("audio_seconds", "Audio recognised", status.audio_seconds),
             ("inference_seconds", "Time spent running batches", profile.inference_seconds),
             ("input_frames", "Input frames run, context included", profile.frames),
             ("padding_frames", "Padding frames run", profile.padded_frames - profile.frames),
         ):
             yield CounterMetricFamily(f"kaldi_bridge_{name}", doc, value)
         yield GaugeMetricFamily("kaldi_bridge_open_streams", "Calls in progress", status.open_streams)
+        yield GaugeMetricFamily("kaldi_bridge_live_streams", "Live streams in progress", status.live_streams)
         yield GaugeMetricFamily("kaldi_bridge_waiting_frames", "Input frames in the queue", status.waiting_frames)
         yield SummaryMetricFamily(
             "kaldi_bridge_queue_seconds",

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import TypeVar
 
 import grpc
 
@@ -22,18 +23,24 @@ from bridge.rpc import codec, shared_memory
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
 from bridge.rpc.generated.kaldi_bridge_pb2_grpc import BridgeServicer
 from bridge.rpc.transport import MAX_MESSAGE_BYTES, MAX_STREAMS, printable, status_code
-from bridge.server.admission import STALL_SECONDS, FeatureMemory, without_stalls
+from bridge.server.admission import STALL_SECONDS, FeatureMemory, Watchdog, without_stalls
+from bridge.server.speech import Speech
 
 log = logging.getLogger(__name__)
+
+Request = TypeVar("Request", pb.StreamRequest, pb.LiveRequest)
 
 
 class Service(BridgeServicer):
     """The gRPC service. It takes arrays and model ids, never file names."""
 
-    def __init__(self, engine: Engine, models: Sequence[LocalModel], log_level: int) -> None:
+    def __init__(
+        self, engine: Engine, models: Sequence[LocalModel], log_level: int, speech: Speech | None = None
+    ) -> None:
         """Serve `models`. Each stream's end is logged at `log_level`."""
         self._engine, self._log_level = engine, log_level
         self._models = {model.model_id: model for model in models}
+        self._speech = speech or Speech(engine)
         self._memory = FeatureMemory()
         self._lock = threading.Lock()
         self._open_streams = self._utterances = self._frames = 0
@@ -53,13 +60,15 @@ class Service(BridgeServicer):
                 version=__version__,
                 device=str(engine.device),
                 threads=engine.threads,
-                models=[_describe(model, engine.precision) for model in self._models.values()],
+                models=[_describe(model, engine.precision, self._speech) for model in self._models.values()],
                 uptime_seconds=time.monotonic() - self._started,
                 open_streams=self._open_streams,
                 waiting_frames=engine.scheduler.waiting_frames,
                 utterances=self._utterances,
                 frames=self._frames,
                 errors=self._errors,
+                live_streams=self._speech.load.streams,
+                audio_seconds=self._speech.load.audio_seconds,
                 profile=codec.encode_profile(engine.scheduler.totals),
             )
 
@@ -99,6 +108,26 @@ class Service(BridgeServicer):
                 yield pb.StreamResponse(profile=codec.encode_profile(profile))
             route = "shared memory" if sender else "gRPC"
             log.log(self._log_level, "Done %d utterances for %s over %s: %s", count, context.peer(), route, profile)
+
+    def Recognize(self, request: pb.RecognizeRequest, context: grpc.ServicerContext) -> pb.RecognizeResponse:
+        return self.RecognizeParts(iter([request]), context)
+
+    def RecognizeParts(
+        self, requests: Iterator[pb.RecognizeRequest], context: grpc.ServicerContext
+    ) -> pb.RecognizeResponse:
+        with self._call(context):
+            parts = without_stalls(requests, context.cancel)
+            first = next(parts, pb.RecognizeRequest())
+            return self._speech.recognize(self._find(pb.Setup(model_id=first.model_id)), first, parts, context)
+
+    def RecognizeStream(
+        self, requests: Iterator[pb.LiveRequest], context: grpc.ServicerContext
+    ) -> Iterator[pb.LiveResponse]:
+        with self._call(context), Watchdog(context.cancel) as watchdog:
+            config = _checked(next(requests, pb.LiveRequest()), "config").config
+            packets = (_checked(request, "audio").audio for request in requests)
+            model = self._find(pb.Setup(model_id=config.model_id))
+            yield from self._speech.recognize_live(model, config, packets, watchdog)
 
     def _receive(
         self, model: LocalModel, requests: Iterator[pb.StreamRequest], context: grpc.ServicerContext
@@ -171,13 +200,13 @@ def _next(requests: Iterator[pb.StreamRequest], field: str) -> pb.StreamRequest:
     return _checked(next(requests, pb.StreamRequest()), field)
 
 
-def _checked(request: pb.StreamRequest, field: str) -> pb.StreamRequest:
+def _checked(request: Request, field: str) -> Request:
     if (found := request.WhichOneof("content")) != field:
         raise InputError(f"expected a {field} as the next message, found {found or 'nothing'}")
     return request
 
 
-def _describe(model: LocalModel, precision: str) -> pb.Model:
+def _describe(model: LocalModel, precision: str, speech: Speech) -> pb.Model:
     description = model.description
     return pb.Model(
         id=model.model_id,
@@ -188,4 +217,6 @@ def _describe(model: LocalModel, precision: str) -> pb.Model:
         ivector_dim=description.ivector_dim,
         sample_rate=description.sample_rate,
         frame_subsampling_factor=model.subsampling,
+        recognizes=model in speech.files,
+        recognizes_live=model in speech.live,
     )

@@ -8,7 +8,7 @@ from bridge.importer.graph_builder import GraphBuilder, ints, make_model, tensor
 from bridge.importer.nnet3 import ir
 from bridge.importer.nnet3.emitter import Emitter
 from bridge.importer.nnet3.fold import fold
-from bridge.importer.nnet3.lower import lower
+from bridge.importer.nnet3.lower import Lowered, lower
 from bridge.importer.nnet3.reader import Nnet3
 from bridge.importer.nnet3.timing import Timing
 from bridge.importer.nnet3.undefined_frames import mask_undefined_frames
@@ -16,14 +16,19 @@ from bridge.model.description import EXTRA_CONTEXT, IVECTOR, MARGINS, Chunking, 
 from bridge.model.import_options import ImportOptions
 
 
-def compile_nnet3(nnet: Nnet3, options: ImportOptions) -> tuple[onnx.ModelProto, Description]:
-    """A graph that gives every `options.subsampling`-th frame of one output."""
-    subsampling, output_name = options.subsampling or 1, options.output or "output"
-    network = lower(nnet, output_name, ivector_per_frame=options.looped)
+def time_network(nnet: Nnet3, options: ImportOptions) -> tuple[Lowered, Timing]:
+    """The passes before anything is written."""
+    network = lower(nnet, options.output or "output", ivector_per_frame=options.looped)
     with np.errstate(all="ignore"):
         fold(network.output)
     mask_undefined_frames(network.output)
-    timing = Timing(network.output, subsampling)
+    return network, Timing(network.output, options.subsampling or 1)
+
+
+def compile_nnet3(nnet: Nnet3, options: ImportOptions) -> tuple[onnx.ModelProto, Description]:
+    """A graph that gives every `options.subsampling`-th frame of one output."""
+    subsampling, output_name = options.subsampling or 1, options.output or "output"
+    network, timing = time_network(nnet, options)
     g = GraphBuilder()
     # An input that is also a constant has a default, so plain users need not know of these two.
     optional = [g.constant(ints(0, 0), name) for name in (MARGINS, EXTRA_CONTEXT)]

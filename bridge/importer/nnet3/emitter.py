@@ -12,7 +12,7 @@ from bridge.importer.nnet3.clock import Clock
 from bridge.importer.nnet3.ir import Edge, Node
 from bridge.importer.nnet3.timing import Loop, Timing
 from bridge.importer.nnet3.undefined_frames import select
-from bridge.importer.recurrence import scan
+from bridge.importer.recurrence import Step, scan
 
 # A value's shape: [1, 1, D], [B, 1, D] or [B, T, D].
 CONSTANT, PER_CHUNK, PER_FRAME = range(3)
@@ -31,7 +31,10 @@ class Emitter:
     def __init__(self, g: GraphBuilder, timing: Timing) -> None:
         self._g, self._timing, self._clock = g, timing, Clock(g, timing)
         self.values: dict[Node, Tensor] = {}
-        for step in timing.steps:
+        self._emit_steps()
+
+    def _emit_steps(self) -> None:
+        for step in self._timing.steps:
             if isinstance(step, Loop):
                 self._loop(step)
             else:
@@ -41,23 +44,30 @@ class Emitter:
         g, op, spans = self._g, node.op, self._timing.spans
         if isinstance(op, ir.Source):
             if op.has_time:
-                return Tensor(self._clock.frames(op.name, spans[node]), PER_FRAME)
+                return Tensor(self._frames(node, op.name), PER_FRAME)
             return Tensor(g.op("Unsqueeze", op.name, ints(1)), PER_CHUNK)
         if isinstance(op, ir.Constant):
             return Tensor(g.constant(floats(op.values)[None, None]), CONSTANT)
-        source, offset = node.inputs[0]
         if isinstance(op, ir.Round):
-            if node not in spans:
-                return self.values[source]
-            x = self._clock.rounded(self.values[source].name, spans[source], spans[node], op.modulus, offset)
-            return Tensor(x, PER_FRAME)
+            return Tensor(self._rounded(node, op), PER_FRAME) if node in spans else self.values[node.inputs[0].node]
         if isinstance(op, ir.Linear) and self._is_bottleneck(node):
             return self._bottleneck(node, op)
         value = _compute(g, node, [self._read(node, edge) for edge in node.inputs], self._mask(node))
         if node in spans and value.level != PER_FRAME:  # a Failover that always takes its timeless input
-            frames = Tensor(self._clock.frames("input", spans[node]), PER_FRAME)
+            frames = Tensor(self._frames(node, "input"), PER_FRAME)
             return Tensor(_broadcast(g, [value, frames])[0], PER_FRAME)
         return value
+
+    def _frames(self, node: Node, name: str) -> str:
+        """The rows of one of the graph's inputs at the times of `node`."""
+        return self._clock.frames(name, self._timing.spans[node])
+
+    def _rounded(self, node: Node, op: ir.Round) -> str:
+        (source, offset), spans = node.inputs[0], self._timing.spans
+        return self._clock.rounded(self.values[source].name, spans[source], spans[node], op.modulus, offset)
+
+    def _scan(self, loop: Loop, step: Step, state_dims: list[int], inputs: list[str]) -> list[str]:
+        return scan(self._g, step, state_dims, inputs, backward=loop.backward)
 
     def _read(self, node: Node, edge: Edge) -> Tensor:
         value, spans = self.values[edge.node], self._timing.spans
@@ -117,7 +127,7 @@ class Emitter:
                 known[node, 0] = _compute(body, node, inputs, now.get(masks.get(node, ""))).name
             return [known[node, age - 1] for node, age in registers], [known[node, 0] for node in results]
 
-        names = scan(self._g, step, [node.dim for node, _ in registers], scanned, backward=loop.backward)
+        names = self._scan(loop, step, [node.dim for node, _ in registers], scanned)
         self.values |= {node: Tensor(name, PER_FRAME) for node, name in zip(results, names, strict=True)}
 
 

@@ -49,6 +49,21 @@ class BridgeStub:
                 request_serializer=kaldi__bridge__pb2.StreamRequest.SerializeToString,
                 response_deserializer=kaldi__bridge__pb2.StreamResponse.FromString,
                 _registered_method=True)
+        self.Recognize = channel.unary_unary(
+                '/kaldi_bridge.v1.Bridge/Recognize',
+                request_serializer=kaldi__bridge__pb2.RecognizeRequest.SerializeToString,
+                response_deserializer=kaldi__bridge__pb2.RecognizeResponse.FromString,
+                _registered_method=True)
+        self.RecognizeParts = channel.stream_unary(
+                '/kaldi_bridge.v1.Bridge/RecognizeParts',
+                request_serializer=kaldi__bridge__pb2.RecognizeRequest.SerializeToString,
+                response_deserializer=kaldi__bridge__pb2.RecognizeResponse.FromString,
+                _registered_method=True)
+        self.RecognizeStream = channel.stream_stream(
+                '/kaldi_bridge.v1.Bridge/RecognizeStream',
+                request_serializer=kaldi__bridge__pb2.LiveRequest.SerializeToString,
+                response_deserializer=kaldi__bridge__pb2.LiveResponse.FromString,
+                _registered_method=True)
 
 
 class BridgeServicer:
@@ -79,6 +94,30 @@ class BridgeServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Recognize(self, request, context):
+        """The words of a whole audio file of up to 64 MiB. The model must be one that `recognizes`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RecognizeParts(self, request_iterator, context):
+        """The same for a file of up to 1 GiB, in consecutive parts. The other fields are read from the first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RecognizeStream(self, request_iterator, context):
+        """Live recognition. Send a LiveConfig, then samples as they come, and close your side at the end of
+        the audio. Read while you write: partial results come as the speech goes on, and a final one as
+        each utterance ends. They depend on the audio alone, not on how it is cut into messages. A stream
+        that sends nothing, or is not read, for 30 s is cancelled.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_BridgeServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -96,6 +135,21 @@ def add_BridgeServicer_to_server(servicer, server):
                     servicer.ForwardStream,
                     request_deserializer=kaldi__bridge__pb2.StreamRequest.FromString,
                     response_serializer=kaldi__bridge__pb2.StreamResponse.SerializeToString,
+            ),
+            'Recognize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Recognize,
+                    request_deserializer=kaldi__bridge__pb2.RecognizeRequest.FromString,
+                    response_serializer=kaldi__bridge__pb2.RecognizeResponse.SerializeToString,
+            ),
+            'RecognizeParts': grpc.stream_unary_rpc_method_handler(
+                    servicer.RecognizeParts,
+                    request_deserializer=kaldi__bridge__pb2.RecognizeRequest.FromString,
+                    response_serializer=kaldi__bridge__pb2.RecognizeResponse.SerializeToString,
+            ),
+            'RecognizeStream': grpc.stream_stream_rpc_method_handler(
+                    servicer.RecognizeStream,
+                    request_deserializer=kaldi__bridge__pb2.LiveRequest.FromString,
+                    response_serializer=kaldi__bridge__pb2.LiveResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -179,6 +233,87 @@ class Bridge:
             '/kaldi_bridge.v1.Bridge/ForwardStream',
             kaldi__bridge__pb2.StreamRequest.SerializeToString,
             kaldi__bridge__pb2.StreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Recognize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kaldi_bridge.v1.Bridge/Recognize',
+            kaldi__bridge__pb2.RecognizeRequest.SerializeToString,
+            kaldi__bridge__pb2.RecognizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RecognizeParts(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/kaldi_bridge.v1.Bridge/RecognizeParts',
+            kaldi__bridge__pb2.RecognizeRequest.SerializeToString,
+            kaldi__bridge__pb2.RecognizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RecognizeStream(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/kaldi_bridge.v1.Bridge/RecognizeStream',
+            kaldi__bridge__pb2.LiveRequest.SerializeToString,
+            kaldi__bridge__pb2.LiveResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,6 +1,10 @@
 """What a recogniser gives."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+
+Advance = Callable[[float, float], object]
+"""Is told of each block that is read: its share of the file, and its seconds."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,9 +20,11 @@ class Word:
 
 @dataclass(frozen=True)
 class Transcript:
-    """The words of a recording."""
+    """The words of a recording, or of one utterance of a live stream."""
 
     words: tuple[Word, ...]
+    final: bool = True
+    """False for the words so far of a live utterance. They may yet change, and their confidences are 0."""
 
     @property
     def text(self) -> str:

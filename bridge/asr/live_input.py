@@ -1,0 +1,83 @@
+"""From a live stream's samples to the network's input, in fixed steps, so that packet sizes change nothing."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from bridge.asr.network_input import NetworkInput
+from bridge.asr.segments import SILENT_POWER
+from bridge.errors import InputError
+from bridge.features.context import add_deltas
+from bridge.features.ivector import LiveIvectors
+from bridge.features.spectrum import KaldiSpectrum
+from bridge.frames.context import ContextWindow
+from bridge.kaldi.objects import Array
+
+# The first step is this long, so that the first words have a mean and an i-vector that say something of the speaker.
+_FIRST_STEP_SECONDS = 1.0
+
+
+class InputStep(NamedTuple):
+    """The network's next frames, and the newest i-vector."""
+
+    frames: Array
+    ivector: Array | None
+    is_last: bool
+
+
+def live_spectrum(network_input: NetworkInput) -> KaldiSpectrum:
+    """A front end that cannot stream is refused with the reason."""
+    front_end = network_input.front_end
+    if front_end and front_end.pitch:
+        raise InputError("its pitch features come from Kaldi's program, a whole segment at a time")
+    if not (front_end and isinstance(front_end.spectrum, KaldiSpectrum) and front_end.spectrum.is_local):
+        raise InputError("its features are made from a whole utterance")
+    return front_end.spectrum
+
+
+class LiveInput:
+    """One stream's features, CMVN, deltas and i-vectors."""
+
+    def __init__(self, network_input: NetworkInput, step_frames: int) -> None:
+        self._spectrum, self._deltas = live_spectrum(network_input), network_input.deltas
+        self._normalisers = network_input.normalisers()
+        self.ivectors = LiveIvectors(network_input.extractor) if network_input.extractor else None
+        shift, reach = self._spectrum.shift, self._deltas.delta_order * self._deltas.delta_window if self._deltas else 0
+        self._step, self._margin = step_frames * shift, -(-self._spectrum.length // shift) * shift
+        self._samples, self._delta_window = (
+            ContextWindow(self._margin, self._margin, shift),
+            ContextWindow(reach, reach),
+        )
+        self._waiting = np.empty(0, np.float32)
+        self._needed = round(_FIRST_STEP_SECONDS * self._spectrum.rate / self._step) * self._step + self._margin
+        self._frames = 0
+        self._noise = np.random.RandomState(0)
+
+    def push(self, samples: Array, *, is_last: bool) -> Iterator[InputStep]:
+        """The steps that `samples` complete. Each is computed only when the one before has been used."""
+        self._waiting = np.concatenate([self._waiting, samples])
+        while len(self._waiting) >= self._needed:
+            (step, self._waiting), self._needed = np.split(self._waiting, [self._needed]), self._step
+            yield self._compute(step, is_last=False)
+        if is_last:
+            yield self._compute(self._waiting, is_last=True)
+
+    def _compute(self, samples: Array, *, is_last: bool) -> InputStep:
+        shift, spectrum = self._spectrum.shift, self._spectrum
+        window, new = self._samples.push(samples, is_last=is_last)
+        first, whole = new.start // shift, len(window) // shift * shift
+        is_sound = np.append(window[:whole].reshape(-1, shift).var(axis=1) > SILENT_POWER, True)
+        if not (is_sound.all() or spectrum.has_dither):
+            # A network never saw digital silence, and hears words in it. So that gets the faintest noise.
+            noise = self._noise.standard_normal(len(window)).astype(np.float32) / 32768
+            window = window + noise * ~is_sound.repeat(shift)[: len(window)]
+        features = spectrum.compute(window, self._frames - first)[first : None if is_last else new.stop // shift]
+        self._frames += len(features)
+        ivector = self.ivectors.push(features, is_last=is_last) if self.ivectors else None
+        for normaliser in self._normalisers:
+            features = normaliser.extend(features, is_sound[first : first + len(features)])
+        if self._deltas:
+            window, new = self._delta_window.push(features, is_last=is_last)
+            features = add_deltas(window, self._deltas)[new]
+        return InputStep(features, ivector, is_last)

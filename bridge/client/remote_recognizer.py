@@ -1,0 +1,127 @@
+"""Speech recognition on a server. If the server dies, what it had not answered goes to another."""
+
+import io
+import itertools
+import shutil
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing
+from os import PathLike
+from pathlib import Path
+from typing import IO
+
+import grpc
+from numpy.typing import ArrayLike
+
+from bridge.client.remote_model import Failover, RemoteModel
+from bridge.errors import InputError, ServerError, error_context
+from bridge.files import open_bytes
+from bridge.forward.packets import Packet, as_channels, as_pcm, mixed
+from bridge.forward.transcript import Advance, Transcript
+from bridge.read_ahead import ReadAhead
+from bridge.rpc.generated import kaldi_bridge_pb2 as pb
+from bridge.rpc.transcripts import decode_transcript
+from bridge.rpc.transport import BLOCK_BYTES, from_rpc_error
+
+# More than a server's longest utterance, which must be kept until its final result has come.
+_BACKLOG_SECONDS = 150
+
+
+class RemoteRecognizer:
+    """A served model with a graph. It has the methods of `Recognizer`, and threads may share it."""
+
+    def __init__(self, model: RemoteModel, wait: float) -> None:
+        self._model, self._wait = model, wait
+
+    def transcribe(self, audio: str | PathLike[str] | ArrayLike, sample_rate: int | None = None) -> Transcript:
+        """The words of a file, or of an array at `sample_rate`. Channels are mixed."""
+        if isinstance(audio, str | PathLike):
+            with error_context(str(audio)):
+                return self.transcribe_file(Path(audio), split_channels=False)[0]
+        if not sample_rate:
+            raise InputError("expected the sample_rate of an array")
+        import soundfile
+
+        soundfile.write(file := io.BytesIO(), mixed(as_channels(audio)), sample_rate, "FLOAT", format="WAV")
+        return self._upload(file, split_channels=False)[0]
+
+    def transcribe_file(self, path: Path, split_channels: bool, advance: Advance = lambda *_: None) -> list[Transcript]:
+        """A transcript of a file's mixed channels, or one of each."""
+        with ExitStack() as stack:
+            if not (file := stack.enter_context(open_bytes(path))).seekable():
+                shutil.copyfileobj(file, file := stack.enter_context(tempfile.TemporaryFile()))
+            transcripts = self._upload(file, split_channels)
+        advance(1, 0)
+        return transcripts
+
+    def _upload(self, file: IO[bytes], split_channels: bool) -> list[Transcript]:
+        failover, size, reading = Failover(self._model, self._wait), file.seek(0, io.SEEK_END), threading.Lock()
+
+        def parts() -> Iterator[pb.RecognizeRequest]:
+            yield pb.RecognizeRequest(model_id=self._model.info.id, split_channels=split_channels)
+            for start in range(0, size, BLOCK_BYTES):
+                with reading:  # a failed call's thread may still be here
+                    file.seek(start)
+                    data = file.read(BLOCK_BYTES)
+                yield pb.RecognizeRequest(audio=data)
+
+        while True:
+            server = self._model.server
+            try:
+                response = server.stub.RecognizeParts(parts(), metadata=server.metadata)
+                return [decode_transcript(transcript) for transcript in response.transcripts]
+            except grpc.RpcError as failure:
+                if not isinstance(error := from_rpc_error(failure, server.address), ServerError):
+                    raise error from None
+                failover.recover(error, "the recording")
+
+    def stream(
+        self, packets: Iterable[Packet], sample_rate: int, endpoint: Mapping[str, object] | None = None
+    ) -> Iterator[Transcript]:
+        """Partial results as `packets` arrive, and a final one for each utterance that has words.
+
+        A packet is an array, or bytes of 16-bit mono samples; they are read on another thread. `endpoint` changes
+        Kaldi's rules, by their option names.
+        """
+        if not 0 < sample_rate < 2**32:
+            raise InputError(f"expected a sample rate in Hz, found {sample_rate}")
+        options = {name: str(value) for name, value in (endpoint or {}).items()}
+        config = pb.LiveConfig(model_id=self._model.info.id, sample_rate=sample_rate, endpoint=options)
+        failover = Failover(self._model, self._wait)
+        settled = dropped = 0  # in bytes
+        with closing(ReadAhead(as_pcm(packets), len, 2 * sample_rate * _BACKLOG_SECONDS)) as backlog:
+            while True:
+                start = settled
+                try:
+                    for response in self._call(config, _without_first(backlog.replay(), settled - dropped)):
+                        if (now := start + 2 * round(response.settled_seconds * sample_rate)) > settled:
+                            settled, failover.failures = now, 0
+                        if response.HasField("transcript"):
+                            yield decode_transcript(response.transcript, start / 2 / sample_rate)
+                        while dropped < settled and (oldest := backlog.oldest()) and dropped + len(oldest) <= settled:
+                            dropped += len(oldest)
+                            backlog.drop_oldest()
+                    while backlog.oldest() is not None:  # which raises what reading the packets did
+                        backlog.drop_oldest()
+                    return
+                except ServerError as error:
+                    with error_context(f"the audio from {settled / 2 / sample_rate:.2f} s on is not recognised"):
+                        failover.recover(error, "the unfinished utterance")
+
+    def _call(self, config: pb.LiveConfig, packets: Iterator[bytes]) -> Iterator[pb.LiveResponse]:
+        server = self._model.server
+        requests = itertools.chain([pb.LiveRequest(config=config)], (pb.LiveRequest(audio=data) for data in packets))
+        responses = server.stub.RecognizeStream(requests, metadata=server.metadata)
+        try:
+            yield from responses
+        except grpc.RpcError as error:
+            raise from_rpc_error(error, server.address) from None
+        finally:
+            responses.cancel()
+
+
+def _without_first(packets: Iterator[bytes], size: int) -> Iterator[bytes]:
+    for packet in packets:
+        yield packet[size:]
+        size = max(size - len(packet), 0)

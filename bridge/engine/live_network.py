@@ -1,0 +1,164 @@
+"""A network for live streams, whose frames arrive a few at a time. All streams' steps are batched together."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from bridge.engine.local_model import LocalModel
+from bridge.engine.pieces import Piece
+from bridge.engine.postprocess import Postprocessor
+from bridge.errors import InputError
+from bridge.forward.profile import Profile
+from bridge.forward.request import Matrix, Options, Utterance
+from bridge.frames.context import ContextWindow
+from bridge.frames.tolerance import agree
+from bridge.importer.prepare import prepare_stream
+
+# As in Kaldi's looped decoder, and then rounded up to suit the network.
+_LEAST_STEP_FRAMES = 20
+_MOST_CONTEXT = 200
+
+
+class NetworkStream(Protocol):
+    """One stream's frames to its scores."""
+
+    def push(self, frames: Matrix, ivector: Matrix | None, *, is_last: bool) -> list[Matrix]:
+        """The scores that the next `frames` complete. `ivector` is the newest, as [1, I]."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Step(Piece):
+    state: Matrix
+
+
+class CarriedNetwork:
+    """An nnet3 network that carries its state, and gives the scores of Kaldi's looped decoder."""
+
+    def __init__(self, model: LocalModel, options: Options, subsampling: int) -> None:
+        self._engine, self._columns, self.subsampling = model.engine, model.description.output_dim, subsampling
+        content, self.layout = prepare_stream(model.source, subsampling, _LEAST_STEP_FRAMES, self._engine.precision)
+        # A step is too small to share among threads.
+        self._session = self._engine.open_session(content, threads=1)
+        self._postprocessor = Postprocessor.plan(options, model.description, use_device=False)
+        self.step_frames = self.layout.step_frames
+
+    def start(self, profile: Profile) -> NetworkStream:
+        """A new stream, whose share of the batches is added to `profile`."""
+        return _CarriedStream(self, profile)
+
+    def step(self, frames: Matrix, state: Matrix, profile: Profile) -> tuple[Matrix, Matrix]:
+        """One step's scores, and the next state."""
+        piece = _Step(frames, slice(None), None, len(frames), state=state)
+        (future,) = self._engine.scheduler.submit([piece], self._run, self, profile, is_live=True)
+        scores, state = np.split(future.result(), [-len(state)])
+        scores = scores.reshape(-1, self._columns)
+        return np.concatenate(list(self._postprocessor.apply("live", [scores], len(scores)))), state.copy()
+
+    def _run(self, batch: Sequence[Piece]) -> list[Matrix]:
+        steps = [piece for piece in batch if isinstance(piece, _Step)]
+        feed = {
+            "frames": np.stack([step.features for step in steps]),
+            "state": np.stack([step.state for step in steps]),
+        }
+        return list(self._session.run(["output"], feed)[0])
+
+
+class _CarriedStream:
+    def __init__(self, network: CarriedNetwork, profile: Profile) -> None:
+        self._network, self._profile, layout = network, profile, network.layout
+        self._state: Matrix = np.zeros(layout.state_size, np.float32)
+        self._time = -layout.warm_up_steps * layout.step_frames  # of the next step's first output
+        self._held: Matrix | None = None
+        self._count = 0
+        self._ivector: Matrix | None = None
+
+    def push(self, frames: Matrix, ivector: Matrix | None, *, is_last: bool) -> list[Matrix]:
+        step, lookahead = self._network.step_frames, self._network.layout.lookahead
+        held, scores = frames if self._held is None else np.concatenate([self._held, frames]), []
+        self._count += len(frames)
+        while self._count and (
+            self._time < self._count if is_last else max(self._time, 0) + step + lookahead <= self._count
+        ):
+            times = np.arange(self._time, self._time + step) + lookahead
+            rows = held.take(times - (self._count - len(held)), axis=0, mode="clip")
+            if ivector is not None:
+                # As in Kaldi, each step's worth of times keeps the i-vector with which it was first read.
+                is_new = (times // step * step >= times[0]) | (self._time <= 0)
+                rows = np.hstack(
+                    [rows, np.where(is_new[:, None], ivector, ivector if self._ivector is None else self._ivector)]
+                )
+                self._ivector = ivector
+            output, self._state = self._network.step(rows, self._state, self._profile)
+            if self._time >= 0:
+                scores.append(output[: -((self._time - self._count) // self._network.subsampling)])
+            self._time += step
+        self._held = held[-max(self._count - self._time - lookahead, 1) :]
+        return scores
+
+
+class WindowedNetwork:
+    """A feed-forward network, which is given each step with its context."""
+
+    def __init__(self, model: LocalModel, options: Options, subsampling: int) -> None:
+        self._model, self._options, self.subsampling = model, options, subsampling
+        chunking = model.description.chunking
+        self._unit = int(np.lcm(subsampling, chunking.modulus if chunking else 1))
+        self.step_frames = -(-_LEAST_STEP_FRAMES // self._unit) * self._unit
+        self._context = model.description.context or self._probe_context()
+
+    def start(self, profile: Profile) -> NetworkStream:
+        """A new stream, whose share of the batches is added to `profile`."""
+        return _WindowedStream(self, ContextWindow(*self._context, self._unit), profile)
+
+    def scores(self, frames: Matrix, ivector: Matrix | None = None, profile: Profile | None = None) -> Matrix:
+        """The scores of a window."""
+        return self._model.compute_live(Utterance("live", frames, ivector), self._options, profile or Profile())
+
+    def _probe_context(self) -> tuple[int, int]:
+        """How far a change in a few frames reaches. It is trusted only if a window then gives the whole's scores."""
+        unit, dim = self._unit, self._model.description.input_dim
+        middle, rng = 2 * _MOST_CONTEXT // unit * unit, np.random.default_rng(0)
+        frames = rng.standard_normal((2 * middle, dim), np.float32)
+        whole, changed = self.scores(frames), frames.copy()
+        changed[middle : middle + unit] += 10 * rng.standard_normal((unit, dim), np.float32)
+        reached = np.append(np.flatnonzero((self.scores(changed) != whole).any(axis=1)) * unit, middle)
+        left, right = (int(reach) + 2 * unit for reach in (reached.max() - middle, middle - reached.min()))
+        if max(left, right) <= _MOST_CONTEXT:
+            window = self.scores(frames[middle - left : middle + unit + right])
+            if agree(window[left // unit], whole[middle // unit]):
+                return left, right
+        raise InputError(f"its output depends on frames over {_MOST_CONTEXT} away, or on where they are")
+
+
+class _WindowedStream:
+    def __init__(self, network: WindowedNetwork, window: ContextWindow, profile: Profile) -> None:
+        self._network, self._window, self._profile = network, window, profile
+
+    def push(self, frames: Matrix, ivector: Matrix | None, *, is_last: bool) -> list[Matrix]:
+        rows, new = self._window.push(frames, is_last=is_last)
+        if new.start >= new.stop:
+            return []
+        subsampling = self._network.subsampling
+        return [
+            self._network.scores(rows, ivector, self._profile)[new.start // subsampling : -(-new.stop // subsampling)]
+        ]
+
+
+def live_network(model: LocalModel, options: Options, subsampling: int) -> CarriedNetwork | WindowedNetwork:
+    """`subsampling` is the whole factor. A model that cannot stream is refused with the reason."""
+    description = model.description
+    if description.sample_rate or description.normalization:
+        raise InputError(
+            "it takes a waveform" if description.sample_rate else "it normalises each utterance as a whole"
+        )
+    if (chunking := description.chunking) and chunking.sees_end:
+        raise InputError("it is bidirectional, so it needs the end of an utterance")
+    if model.source.network.format == "nnet3":
+        return CarriedNetwork(model, options, subsampling)
+    if chunking and chunking.sees_start:
+        raise InputError("it is recurrent, and only its original nnet3 file can carry the state")
+    if description.origin == "nnet1" and not description.context:
+        raise InputError("it is a recurrent nnet1 model, or pools over the utterance")
+    return WindowedNetwork(model, options, subsampling)
