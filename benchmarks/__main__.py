@@ -18,7 +18,7 @@ from bridge.kaldi.text import write_lines
 from bridge.model.device import choose_device, usable_cores
 
 DECODE_SUITES = ("decodes", "search", "memory", "served", "hour")
-AUDIO_SUITES = ("transcripts", "features")
+AUDIO_SUITES = ("transcripts", "features", "live")
 SYSTEM_SUITES = (*AUDIO_SUITES, *DECODE_SUITES)
 SUITES = (*SYSTEM_SUITES, "networks", "serving", "transport", "scaling", "jobs", "accuracy")
 GPU_SUITES = ("served", "jobs", "accuracy")

@@ -3,29 +3,39 @@
 import json
 import sys
 import wave
+from collections.abc import Iterable
 from pathlib import Path
-
-import vosk
+from typing import Any
 
 _PACKET_SAMPLES = 4000  # as in Vosk's own examples
 
 
-def main() -> None:
-    """Each file gets a recogniser of its own."""
+def load(folder: str) -> Any:
+    """A model that says nothing as it works."""
+    import vosk
+
     vosk.SetLogLevel(-1)
-    model = vosk.Model(sys.argv[1])
-    for name in sys.argv[2:]:
-        with wave.open(name) as audio:
-            recognizer, results = vosk.KaldiRecognizer(model, audio.getframerate()), []
-            recognizer.SetWords(True)
-            while packet := audio.readframes(_PACKET_SAMPLES):
-                if recognizer.AcceptWaveform(packet):
-                    results.append(recognizer.Result())
-        found = (
-            word for result in (*results, recognizer.FinalResult()) for word in json.loads(result).get("result", [])
-        )
-        words = [{"word": word["word"], "confidence": word["conf"]} for word in found]
-        print(json.dumps({"key": Path(name).stem, "words": words}))
+    return vosk.Model(folder)
 
 
-main()
+def recognise(model: Any, packets: Iterable[bytes], rate: int) -> list[dict[str, object]]:
+    """The words of one recording, which gets a recogniser of its own."""
+    import vosk
+
+    recognizer = vosk.KaldiRecognizer(model, rate)
+    recognizer.SetWords(True)
+    results = [recognizer.Result() for packet in packets if recognizer.AcceptWaveform(packet)]
+    found = (word for result in (*results, recognizer.FinalResult()) for word in json.loads(result).get("result", []))
+    return [{"word": word["word"], "confidence": word["conf"]} for word in found]
+
+
+def read_packets(name: str, samples: int = _PACKET_SAMPLES) -> tuple[list[bytes], int]:
+    """A WAV file's packets, and its rate. With no `samples`, a packet is 100 ms."""
+    with wave.open(name) as audio:
+        return list(iter(lambda: audio.readframes(samples or audio.getframerate() // 10), b"")), audio.getframerate()
+
+
+if __name__ == "__main__":
+    loaded = load(sys.argv[1])
+    for path in sys.argv[2:]:
+        print(json.dumps({"key": Path(path).stem, "words": recognise(loaded, *read_packets(path))}))

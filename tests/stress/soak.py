@@ -1,4 +1,4 @@
-"""Keep a server busy with good, bad, stalled and killed clients: soak.py [MINUTES]
+"""Keep a server busy with good, bad, stalled and killed clients, of scores and of live streams: soak.py [MINUTES]
 
 It prints the server's memory, descriptors and shared memory as it goes, and fails if they grow.
 """
@@ -6,6 +6,7 @@ It prints the server's memory, descriptors and shared memory as it goes, and fai
 import itertools
 import os
 import random
+import shutil
 import statistics
 import subprocess
 import sys
@@ -16,9 +17,10 @@ from pathlib import Path
 
 import numpy as np
 
-from bridge.api import BridgeError, Client, Utterance
+from bridge.api import BridgeError, Client, Recognizer, Utterance
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+from speech_systems import RATE, SYSTEM, WAVS, samples
 from support import (
     BRIDGE,
     assert_same,
@@ -38,11 +40,41 @@ def usage(pid):
     return megabytes, len(os.listdir(f"/proc/{pid}/fd")), Path(f"/proc/{pid}/maps").read_text().count("memfd:kaldi")
 
 
+def listen(rng, fate):
+    """One live stream."""
+    path = rng.choice(WAVS[:8])
+    if fate == "killed":
+        command = [
+            BRIDGE,
+            "transcribe",
+            f"--server={served.address}",
+            "--model=speech",
+            "--live",
+            f"--rate={RATE}",
+            "-",
+        ]
+        with running(*command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as process:
+            process.stdin.write(samples(path).tobytes())
+            process.stdin.flush()
+            time.sleep(2 * rng.random())
+        return
+    with Client(served.address) as client:
+        results = client.recognizer("speech").stream([samples(path)], 1 if fate == "bad" else RATE)
+        try:
+            count = 1 if fate == "left" else None
+            assert list(itertools.islice(results, count)) == heard[path][:count]
+        except BridgeError:
+            assert fate == "bad"
+
+
 def work(seed):
     rng, count = random.Random(seed), 0
     while time.monotonic() < deadline:
         keys, fate = rng.sample(list(table), 6), rng.choice(["good"] * 12 + ["bad", "left"] * 3 + ["killed"])
         count += 1
+        if rng.random() < 0.4:
+            listen(rng, fate)
+            continue
         if fate == "killed":
             command = [BRIDGE, "nnet-forward", f"--server={served.address}", "net", "ark:feats", "ark:-"]
             with running(*command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
@@ -52,7 +84,7 @@ def work(seed):
         with Client(served.address, shared_memory=rng.random() < 0.7) as client:
             utterances = [Utterance(key, table[key]) for key in keys]
             utterances += [Utterance("bad", np.full((9, 6), np.nan, np.float32))] * (fate == "bad")
-            results = itertools.islice(client.model().forward(utterances), 2 if fate == "left" else None)
+            results = itertools.islice(client.model("net").forward(utterances), 2 if fate == "left" else None)
             try:
                 for key, result in results:
                     assert_same({key: result}, {key: expected[key]})
@@ -66,7 +98,11 @@ with tempfile.TemporaryDirectory() as scratch:
     os.chdir(scratch)
     table = random_table(np.random.default_rng(0).integers(1, 1200, 60), 6)
     expected = outputs("nnet-forward", dnn("net", pdfs=1000), write_table("ark:feats", table))
-    with server("net", stderr=subprocess.DEVNULL) as served, ThreadPoolExecutor(16) as threads:
+    shutil.copytree(SYSTEM / "exp", "speech")
+    shutil.copytree(SYSTEM / "graph", "speech/graph")
+    with Recognizer("speech") as local:
+        heard = {path: list(local.stream([samples(path)], RATE)) for path in WAVS[:8]}
+    with server("net", "speech", stderr=subprocess.DEVNULL) as served, ThreadPoolExecutor(16) as threads:
         _, idle_descriptors, _ = usage(served.pid)
         deadline, memory = time.monotonic() + seconds, []
         streams = threads.map(work, range(16))
