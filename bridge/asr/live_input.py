@@ -14,7 +14,8 @@ from bridge.features.spectrum import KaldiSpectrum
 from bridge.frames.context import ContextWindow
 from bridge.kaldi.objects import Array
 
-# The first step is this long, so that the first words have a mean and an i-vector that say something of the speaker.
+# The first step with any sound is this long,
+# so that the first words have a mean and an i-vector that say something of the speaker.
 _FIRST_STEP_SECONDS = 1.0
 
 
@@ -50,15 +51,19 @@ class LiveInput:
             ContextWindow(reach, reach),
         )
         self._waiting = np.empty(0, np.float32)
-        self._needed = round(_FIRST_STEP_SECONDS * self._spectrum.rate / self._step) * self._step + self._margin
+        self._first_step = round(_FIRST_STEP_SECONDS * self._spectrum.rate / self._step) * self._step
         self._frames = 0
         self._noise = np.random.RandomState(0)
 
     def push(self, samples: Array, *, is_last: bool) -> Iterator[InputStep]:
         """The steps that `samples` complete. Each is computed only when the one before has been used."""
         self._waiting = np.concatenate([self._waiting, samples])
-        while len(self._waiting) >= self._needed:
-            (step, self._waiting), self._needed = np.split(self._waiting, [self._needed]), self._step
+        while len(self._waiting) >= (size := self._step):
+            if self._first_step and self._waiting[:size].var() > SILENT_POWER:
+                if len(self._waiting) < (size := self._first_step):
+                    break
+                self._first_step = 0
+            step, self._waiting = np.split(self._waiting, [size])
             yield self._compute(step, is_last=False)
         if is_last:
             yield self._compute(self._waiting, is_last=True)

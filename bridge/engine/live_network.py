@@ -17,7 +17,7 @@ from bridge.frames.tolerance import agree
 from bridge.importer.prepare import prepare_stream
 
 # As in Kaldi's looped decoder, and then rounded up to suit the network.
-_LEAST_STEP_FRAMES = 20
+_LEAST_STEP_FRAMES = 24
 _MOST_CONTEXT = 200
 
 

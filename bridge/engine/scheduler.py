@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,9 @@ RunBatch = Callable[[Sequence[Piece]], list[Matrix]]
 
 # Planning looks no further into the queue, so that its cost does not grow with the queue.
 _HORIZON = 512
+# A live step is so short that reading the weights takes longer than the arithmetic. So where there are many streams,
+# one waits a moment for company.
+_LIVE_COMPANY, _LIVE_WAIT_SECONDS = 6, 0.02
 
 
 @dataclass(eq=False)
@@ -40,6 +44,7 @@ class Scheduler:
         self.waiting_frames = 0
         self._waiting: list[_Task] = []
         self._live: list[_Task] = []
+        self._recent_streams: deque[Profile] = deque(maxlen=4 * _LIVE_COMPANY)
         self._changed = threading.Condition()
         self._closed = False
         self._workers = [threading.Thread(target=self._work, name="device", daemon=True) for _ in range(workers)]
@@ -58,6 +63,7 @@ class Scheduler:
             if self._closed:
                 raise CancelledError
             (self._live if is_live else self._waiting).extend(tasks)
+            self._recent_streams.extend([profile] * is_live)
             self.waiting_frames += sum(piece.frames for piece in pieces)
             self._changed.notify_all()
         return [task.future for task in tasks]
@@ -82,6 +88,10 @@ class Scheduler:
     def _take(self) -> list[_Task]:
         with self._changed:
             self._changed.wait_for(lambda: self._live or self._waiting or self._closed)
+            if self._live and not self._waiting and len(set(map(id, self._recent_streams))) > _LIVE_COMPANY:
+                patience = self._live[0].since + _LIVE_WAIT_SECONDS - time.perf_counter()
+                self._changed.wait_for(lambda: len(self._live) >= _LIVE_COMPANY or self._closed, patience)
+                self._changed.wait_for(lambda: self._live or self._waiting or self._closed)  # another worker was first
             if self._closed:
                 return []
             queue = self._live or self._waiting

@@ -170,9 +170,12 @@ def test_when_its_server_dies_a_stream_resends_the_unfinished_utterance_or_says_
     with server(*SERVED) as first, server(*SERVED) if has_spare else server(dnn("net")) as second:
         second.send_signal(signal.SIGSTOP)
         with Client(f"{first.address},{second.address}", wait=1) as client:
+            messages = [pb.LiveRequest(config=pb.LiveConfig(sample_rate=RATE)), pb.LiveRequest(audio=pcm[:cut])]
+            replies = list(client.servers[0].stub.RecognizeStream(iter(messages)))
+            settled = next(reply.settled_seconds for reply in replies if reply.transcript.final)
             results = client.recognizer().stream(iter(waiting.get, None), RATE)
             waiting.put(pcm[:cut])
-            before = [next(result for result in results if result.final)]
+            assert next(result for result in results if result.final).words[-1].end <= settled
             assert not next(results).final
             first.kill()
             second.send_signal(signal.SIGCONT)
@@ -182,11 +185,11 @@ def test_when_its_server_dies_a_stream_resends_the_unfinished_utterance_or_says_
                 with pytest.raises(BridgeError, match=r"the audio from \d\.\d+ s on is not recognised"):
                     list(results)
                 return
-            found, expected = (
-                [w for r in finals(side) for w in r.words] for side in ([*before, *results], local.stream([pcm], RATE))
-            )
+            found = [word for result in finals(results) for word in result.words]
+    expected = [word for r in finals(local.stream([pcm[2 * round(settled * RATE) :]], RATE)) for word in r.words]
     assert [word.word for word in found] == [word.word for word in expected]
-    np.testing.assert_allclose([word.start for word in found], [word.start for word in expected], atol=0.1)
+    np.testing.assert_allclose([word.start - settled for word in found], [word.start for word in expected], atol=1e-3)
+    assert starts[1] <= found[0].start < starts[1] + 1
 
 
 def test_a_full_server_refuses_a_stream_and_a_killed_one_frees_its_place():
