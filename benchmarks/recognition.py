@@ -23,8 +23,8 @@ from bridge.kaldi.text import read_map, write_lines, write_map
 from bridge.model.device import usable_cores
 from bridge.model.folder import ModelFolder
 
-# Live streams are measured with the cores about this busy. The costs are first guesses, in CPU seconds a second.
-_BUSY, _OUR_COST, _VOSK_COST = 0.7, 0.04, 0.22
+# Live streams are measured with the cores about this busy. The costs are rough, in CPU seconds for one of audio.
+_BUSY, _OUR_COST, _VOSK_COST = 0.7, 0.035, 0.22
 # Ours go over the recordings this many times, so that the ramps at each end count for little.
 _LIVE_PASSES = 3
 

@@ -1,8 +1,8 @@
 """From one segment's scores to its words: through a graph, or greedily for a CTC model that has none."""
 
-import threading
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -56,24 +56,29 @@ class GraphDecoder:
         if self._rescorer:
             stack.callback(self._rescorer.close)
         self._graph = load_graph(InputFile(setup.graph / "HCLG.fst", stack), self._transitions)
-        self._searches = threading.local()
+        self._rough_options = replace(
+            self._options,
+            beam=min(self._options.beam, _ROUGH_BEAM),
+            lattice_beam=0.1,
+            max_active=_ROUGH_ACTIVE,
+            min_active=min(self._options.min_active, _ROUGH_ACTIVE),
+        )
+        self._spare_searches: dict[bool, deque[BeamSearch]] = {False: deque(), True: deque()}
         self._blank = setup.ctc.alphabet.blank if setup.ctc else None
 
     def silent_frames(self, scores: Iterable[Array]) -> Array | None:
         """For each frame, whether a rough search puts it between words. None if that cannot be told."""
-        options = self._options
-        rough = replace(options, beam=min(options.beam, _ROUGH_BEAM), lattice_beam=0.1, max_active=_ROUGH_ACTIVE)
-        search = self._search("rough", replace(rough, min_active=min(options.min_active, _ROUGH_ACTIVE)), scores)
-        if not (self.aligner and search.has_tokens):
-            return None
-        return self.aligner.is_silence(search.best_path(use_finals=False).alignment)
+        with self._search(scores, is_rough=True) as search:
+            if not (self.aligner and search.has_tokens):
+                return None
+            return self.aligner.is_silence(search.best_path(use_finals=False).alignment)
 
     def words(self, scores: Iterable[Array]) -> list[FrameWord]:
         """Without an aligner, each word spans the whole segment."""
-        search = self._search("full", self._options, scores)
-        if not search.has_tokens:
-            raise InputError("no path of the graph is as long as the speech")
-        return self.final_words(search)
+        with self._search(scores, is_rough=False) as search:
+            if not search.has_tokens:
+                raise InputError("no path of the graph is as long as the speech")
+            return self.final_words(search)
 
     def start_live(self) -> BeamSearch:
         """A search of a stream's own, at the start of an utterance."""
@@ -119,13 +124,18 @@ class GraphDecoder:
             words.append(FrameWord(self._symbols.word(found.word), start, max(end, start + 1), found.confidence))
         return words
 
-    def _search(self, name: str, options: SearchOptions, scores: Iterable[Array]) -> BeamSearch:
-        searches: dict[str, BeamSearch] = vars(self._searches)
-        search = searches[name] = searches.get(name) or BeamSearch(self._transitions, options)
+    @contextmanager
+    def _search(self, scores: Iterable[Array], *, is_rough: bool) -> Iterator[BeamSearch]:
+        """A search that has been through `scores`. Its memory then serves another."""
+        try:
+            search = self._spare_searches[is_rough].pop()
+        except IndexError:
+            search = BeamSearch(self._transitions, self._rough_options if is_rough else self._options)
         self.restart(search)
         for block in scores:
             search.advance(block)
-        return search
+        yield search
+        self._spare_searches[is_rough].append(search)
 
 
 class GreedyDecoder:

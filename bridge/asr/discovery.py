@@ -39,6 +39,8 @@ class DecodeOverrides:
     beams: dict[str, float] = field(default_factory=dict)
     chunks: dict[str, int] = field(default_factory=dict)
     features: FeatureOverrides = field(default_factory=FeatureOverrides)
+    is_segmented: bool = False
+    """Whether the input is our own segments of a recording, for which no recipe has chunks."""
 
 
 def chosen_file(choice: str | None, default: Path | None) -> Path | None:
@@ -145,13 +147,14 @@ def _describe(source: ModelSource, factor: int, overrides: DecodeOverrides) -> D
 
 
 def _chunks(description: Description, overrides: DecodeOverrides, model_folder: ModelFolder) -> dict[str, int]:
-    """The options for chunks. A recurrent model is refused without them, unless it was published for online use.
+    """The options for chunks. A recurrent model is refused without them, unless it may run from start to end.
 
     No folder records the chunks that a recurrent model was trained for, and other chunks give other words.
     """
     if not (chunking := description.chunking) or not (chunking.sees_start or chunking.sees_end):
         return overrides.chunks
-    if model_folder.is_online and not chunking.sees_end and "frames_per_chunk" not in overrides.chunks:
+    runs_through = overrides.is_segmented or (model_folder.is_online and not chunking.sees_end)
+    if runs_through and "frames_per_chunk" not in overrides.chunks:
         return _ONE_CHUNK | overrides.chunks
     needs = {
         "frames_per_chunk": True,

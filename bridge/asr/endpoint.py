@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -58,12 +58,12 @@ class Endpoints:
                 )
         return replace(self, silence_phones=phones, rules=tuple(rules))
 
-    def is_reached(self, seconds: float, trailing_silence: float, relative_cost: float) -> bool:
+    def is_reached(self, seconds: float, trailing_silence: float, relative_cost: Callable[[], float]) -> bool:
         """Whether an utterance of that length and state ends."""
         return seconds >= LONGEST_UTTERANCE_SECONDS or any(
             (seconds > trailing_silence or not rule.must_contain_nonsilence)
             and trailing_silence >= rule.min_trailing_silence
-            and relative_cost <= rule.max_relative_cost
             and seconds >= rule.min_utterance_length
+            and relative_cost() <= rule.max_relative_cost
             for rule in self.rules
         )

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Self
 
@@ -46,6 +47,7 @@ class Transcriber:
         load: Callable[[Options], LocalModel],
     ) -> None:
         """`load` gives the network, once all else has been found in order."""
+        overrides = replace(overrides, is_segmented=True)
         setup: ModelSetup
         self.decoder: GraphDecoder | GreedyDecoder
         if overrides.graph or folder.graph or source.origin != "onnx":

@@ -8,10 +8,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from bridge.allocator import reuse_message_memory
-from bridge.asr.discovery import DecodeOverrides
 from bridge.cli.arguments import make_parser, positive
 from bridge.cli.device_arguments import add_resource_arguments, resources_from
-from bridge.cli.feature_arguments import add_feature_arguments, features_from
+from bridge.cli.system_arguments import add_recognition_arguments, overrides_from
 from bridge.engine.engine import Engine
 from bridge.kaldi.streams import real_stdout, reserve_stdout
 from bridge.rpc.address import ENVIRONMENT_VARIABLE, Address, default_address, parse_address
@@ -33,8 +32,7 @@ def run(argv: list[str]) -> None:
     with ExitStack() as stack:
         sources, folders = open_models(args.models, args.feature_transform, stack)
         engine = stack.enter_context(Engine(resources_from(args)))
-        overrides = DecodeOverrides(args.graph, features=features_from(args))
-        speech = stack.enter_context(Speech(engine, folders, overrides, args.max_live_streams))
+        speech = stack.enter_context(Speech(engine, folders, overrides_from(args), args.max_live_streams))
         server = stack.enter_context(serving(engine, sources, address, access, logging.INFO, speech))
         reuse_message_memory()
         if metrics:
@@ -57,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--metrics", metavar="[HOST:]PORT", help="answer Prometheus there (default host: 127.0.0.1)")
     add("--drain-seconds", type=float, default=30, metavar="S", help="after SIGTERM, time for open streams (30)")
     add_resource_arguments(parser)
-    add_feature_arguments(parser)
+    add_recognition_arguments(parser)
     add = parser.add_argument_group("access; beyond loopback, the first three or the last are needed").add_argument
     add("--tls-cert", type=Path, metavar="FILE", help="the server's certificate chain, PEM")
     add("--tls-key", type=Path, metavar="FILE", help="its private key, PEM")

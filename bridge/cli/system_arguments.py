@@ -33,9 +33,14 @@ def add_system_arguments(parser: argparse.ArgumentParser, *, needs_model: bool =
     add("--transition-model", type=Path, metavar="FILE")
     add("--feature-transform", metavar="FILE")
     add("--class-frame-counts", metavar="FILE")
+    add("--frame-subsampling-factor", type=positive(int), metavar="N")
+    add_recognition_arguments(parser)
+
+
+def add_recognition_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options for features, chunks and beams."""
     add_feature_arguments(parser)
     add = parser.add_argument_group("nnet3 models (as for nnet3-compute)").add_argument
-    add("--frame-subsampling-factor", type=positive(int), metavar="N")
     for name in _CHUNK_OPTIONS:
         add(flag_of(name), type=int, metavar="N")
     add = parser.add_argument_group("search (default: the folder's, or that of Kaldi's recipes)").add_argument

@@ -94,14 +94,13 @@ class BeamSearch:
     @property
     def has_tokens(self) -> bool:
         """Whether any path is alive; False once every one has met a dead end."""
-        return bool(len(self._last_frame()[0]))
+        return bool(len(self._last_costs()))
 
     @property
     def reached_final(self) -> bool:
         """Whether a path is in a final state."""
         return bool(np.isfinite(self._last_frame()[1]).any())
 
-    @property
     def relative_cost(self) -> float:
         """How much more the best path to a final state costs than the best of all; inf if there is none."""
         costs, finals = self._last_frame()
@@ -113,7 +112,7 @@ class BeamSearch:
         With `use_finals`, it ends in a final state if any path does.
         """
         trellis, graph = self._trellis, self._graph
-        costs, finals = self._end_costs() if use_finals else (self._last_frame()[0], None)
+        costs, finals = self._end_costs() if use_finals else (self._last_costs(), None)
         best = int(costs.argmin())
         token, size = int(trellis.frames[self.frames]["first_token"]) + best, 2 * self._frames_made + 16
         while (length := trace_back(trellis, self.frames, token, path := np.empty(size, np.uint32))) < 0:
@@ -156,10 +155,15 @@ class BeamSearch:
             raise InputError("NaN or inf found in its scores")
         return Scores(matrix, self._scale, highest)
 
+    def _last_tokens(self) -> slice:
+        return slice(*self._trellis.frames["first_token"][self.frames : self.frames + 2])
+
+    def _last_costs(self) -> Array:
+        return self._trellis.costs[self._last_tokens()]
+
     def _last_frame(self) -> tuple[Array, Array]:
         """The costs and final weights of the last frame's tokens."""
-        tokens = slice(*self._trellis.frames["first_token"][self.frames : self.frames + 2])
-        return self._trellis.costs[tokens], self._graph.states["final"][self._trellis.states[tokens] >> 1]
+        return self._last_costs(), self._graph.states["final"][self._trellis.states[self._last_tokens()] >> 1]
 
     def _end_costs(self) -> tuple[Array, Array]:
         """The last frame's costs with final weights, and those weights. If no state is final, all count as final."""
@@ -185,7 +189,7 @@ class BeamSearch:
             self._room += self._room // 4
         else:
             is_full = self._links_kept > 2 * self._links_after_full_pruning + self._room
-            self._prune(np.zeros_like(self._last_frame()[0]), 0 if is_full else older)
+            self._prune(np.zeros_like(self._last_costs()), 0 if is_full else older)
             self._pruned_at, self._links_kept = (newer, self._frames_made), self._link_count()
             if is_full:
                 self._links_after_full_pruning = self._links_kept

@@ -77,7 +77,9 @@ def consensus(lattice: Lattice, costs: Array) -> list[ConsensusWord]:
         word, arc = chosen[slot], int(slots.best_arcs[slot, chosen[slot]])
         path = best if arc in best else paths.through(arc)
         position = len(path_words(lattice, path[: path.index(arc)]))
-        found.append(ConsensusWord(int(vocabulary[word]), min(float(slots.posteriors[slot, word]), 1.0), path, position))
+        found.append(
+            ConsensusWord(int(vocabulary[word]), min(float(slots.posteriors[slot, word]), 1.0), path, position)
+        )
     return found
 
 

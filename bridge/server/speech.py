@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 import tempfile
+import threading
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -47,6 +48,7 @@ class Speech(ExitStack):
         self.load = LiveLoad(engine.threads, most_streams)
         self.files: dict[LocalModel, Transcriber] = {}
         self.live: dict[LocalModel, LiveSystem] = {}
+        self._file_turns = threading.Semaphore(engine.threads)
         self._refusals: dict[LocalModel, str] = {}
 
     def add(self, models: Sequence[LocalModel]) -> None:
@@ -64,7 +66,7 @@ class Speech(ExitStack):
                 if self._overrides.graph and model not in self.files:
                     raise
                 self._refusals[model] = str(error)
-                log.warning("Serving no %s: %s", "live streams" if model in self.files else "recognition", error)
+                log.info("Serving no %s: %s", "live streams" if model in self.files else "recognition", error)
 
     def _add(self, model: LocalModel, folder: ModelFolder) -> None:
         self.files[model] = Transcriber(folder, model.source, self._overrides, self, lambda _: model)
@@ -108,7 +110,8 @@ class Speech(ExitStack):
                     raise InputError(f"expected a file of at most {MAX_UTTERANCE_BYTES} bytes")
                 file.write(part.audio)
             file.seek(0)
-            transcripts = transcribe_audio(self.files[model], file, first.split_channels, advance)
+            with self._file_turns:
+                transcripts = transcribe_audio(self.files[model], file, first.split_channels, advance)
         return pb.RecognizeResponse(transcripts=map(encode_transcript, transcripts))
 
     def recognize_live(

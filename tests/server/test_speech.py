@@ -21,7 +21,7 @@ from bridge.rpc.generated import kaldi_bridge_pb2 as pb
 from bridge.server.live_load import LiveLoad
 
 from speech_systems import DEMO_MODEL, RATE, SYSTEM, WAVS, flat_layout, samples, transcribe, vosk_layout
-from support import BRIDGE, ROOT, bridge, dnn, refused, run, running, server, wait_for
+from support import BRIDGE, ROOT, bridge, dnn, layer, nnet3, refused, run, running, server, wait_for
 
 SERVED = [SYSTEM / "exp", DEMO_MODEL[1]]
 
@@ -229,6 +229,19 @@ def test_an_idle_stream_is_ended():
         assert call.code().name == "CANCELLED"
         never.set()
         wait_for(lambda: status(client).live_streams == 0)
+
+
+def test_a_bidirectional_model_takes_files_but_no_stream():
+    shutil.copytree(SYSTEM / "exp", "exp", ignore=shutil.ignore_patterns("final.*"))
+    config = "input-node name=input dim=13\n"
+    config += layer("x", "Affine", "Append(input, IfDefined(Offset(y, 1)))", "input-dim=301 output-dim=288")
+    raw = nnet3("net", config + layer("y", "Tanh", "x", "dim=288") + "output-node name=output input=x\n")
+    run("nnet3-am-init", SYSTEM / "exp/final.mdl", raw, "exp/final.mdl")
+    Path("exp/frame_subsampling_factor").write_text("1\n")
+    with server("exp", DEMO_MODEL[1], "--beam=9") as process:
+        there = [f"--server={process.address}", WAVS[0]]
+        assert transcribe(*there) == transcribe("--model=exp", DEMO_MODEL[1], "--beam=9", WAVS[0])
+        assert "bidirectional" in refused("transcribe", "--live", "--rate=8000", *there)
 
 
 def test_a_model_that_cannot_stream_still_takes_files_and_one_with_no_graph_says_so():
