@@ -61,7 +61,7 @@ class LiveStream:
     @property
     def settled_seconds(self) -> float:
         """Where the current utterance begins. All before it is in final results."""
-        return min(self._first_frame * self._system.frame_seconds, self.seconds)
+        return min(self._input.skipped_seconds + self._first_frame * self._system.frame_seconds, self.seconds)
 
     def push(self, pcm: bytes) -> Iterator[Transcript]:
         """The results that more 16-bit little-endian samples give. A packet may end within a sample."""
@@ -121,8 +121,7 @@ class LiveStream:
         return [result] if result.words else []
 
     def _transcript(self, words: list[FrameWord], *, is_final: bool) -> Transcript:
-        shift = self._system.frame_seconds
-        return Transcript(tuple(timed(words, self._first_frame * shift, self.seconds, shift)), is_final)
+        return Transcript(tuple(timed(words, self.settled_seconds, self.seconds, self._system.frame_seconds)), is_final)
 
 
 def live_results(

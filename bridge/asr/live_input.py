@@ -14,8 +14,7 @@ from bridge.features.spectrum import KaldiSpectrum
 from bridge.frames.context import ContextWindow
 from bridge.kaldi.objects import Array
 
-# The first step with any sound is this long,
-# so that the first words have a mean and an i-vector that say something of the speaker.
+# The first step is this long, so that the first words have a mean and an i-vector that say something of the speaker.
 _FIRST_STEP_SECONDS = 1.0
 
 
@@ -51,22 +50,30 @@ class LiveInput:
             ContextWindow(reach, reach),
         )
         self._waiting = np.empty(0, np.float32)
-        self._first_step = round(_FIRST_STEP_SECONDS * self._spectrum.rate / self._step) * self._step
-        self._frames = 0
+        self._first_step = max(round(_FIRST_STEP_SECONDS * self._spectrum.rate / self._step), 2) * self._step
+        self._frames, self._has_begun = 0, False
+        self.skipped_seconds = 0.0
+        """The time of the first frame."""
         self._noise = np.random.RandomState(0)
 
     def push(self, samples: Array, *, is_last: bool) -> Iterator[InputStep]:
         """The steps that `samples` complete. Each is computed only when the one before has been used."""
         self._waiting = np.concatenate([self._waiting, samples])
-        while len(self._waiting) >= (size := self._step):
-            if self._first_step and self._waiting[:size].var() > SILENT_POWER:
-                if len(self._waiting) < (size := self._first_step):
-                    break
-                self._first_step = 0
-            step, self._waiting = np.split(self._waiting, [size])
+        if not self._has_begun:
+            self._skip_silence(is_last)
+        while len(self._waiting) >= (size := self._step if self._has_begun else self._first_step):
+            (step, self._waiting), self._has_begun = np.split(self._waiting, [size]), True
             yield self._compute(step, is_last=False)
         if is_last:
             yield self._compute(self._waiting, is_last=True)
+
+    def _skip_silence(self, is_last: bool) -> None:
+        """Drop the digital silence that a stream begins with, but for a step of it: it gives nothing to adapt to."""
+        while len(ahead := self._waiting[: 2 * self._step]) >= (1 if is_last else 2 * self._step):
+            if ahead.var() > SILENT_POWER:
+                return
+            self._waiting = self._waiting[self._step :]
+            self.skipped_seconds += self._step / self._spectrum.rate
 
     def _compute(self, samples: Array, *, is_last: bool) -> InputStep:
         shift, spectrum = self._spectrum.shift, self._spectrum

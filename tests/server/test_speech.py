@@ -74,6 +74,9 @@ def test_minutes_of_silence_give_no_result_and_move_no_word(local):
     pcm, starts = talk([WAVS[3]] * 2, pause=125 - len(samples(WAVS[3])) / RATE)
     first, second = finals(local.stream([pcm[: 2 * 130 * RATE]], RATE))
     assert first.text == second.text
+    (late,) = finals(local.stream([bytes(2 * 60 * RATE), samples(WAVS[3])], RATE))
+    assert (late.text, late.words[-1].end) == (first.text, pytest.approx(first.words[-1].end + 60, abs=0.05))
+    assert not list(local.stream([bytes(12345)], RATE))
     np.testing.assert_allclose([w.start - starts[1] for w in second.words], [w.start for w in first.words], atol=0.05)
 
 
