@@ -24,7 +24,7 @@ from bridge.model.device import usable_cores
 from bridge.model.folder import ModelFolder
 
 # Live streams are measured with the cores about this busy. The costs are rough, in CPU seconds for one of audio.
-_BUSY, _OUR_COST, _VOSK_COST = 0.7, 0.035, 0.22
+_BUSY, _OUR_COST, _VOSK_COST = 0.7, 0.04, 0.22
 # Ours go over the recordings this many times, so that the ramps at each end count for little.
 _LIVE_PASSES = 3
 
@@ -99,7 +99,10 @@ class Recognition:
             clients = measure(feeder("bridge", address, streams, waves * _LIVE_PASSES))
             is_done.set()
             total = _usage(pid)[0] - samples[0][0] + clients.cpu_seconds
-        ours, busy = total / _LIVE_PASSES, total / clients.seconds / usable_cores()
+        # The middle half of the run has all its streams.
+        spent, quarter = [seconds for seconds, _ in samples], len(samples) // 4
+        share = (spent[3 * quarter] - spent[quarter]) / (spent[-1] - spent[0]) * len(samples) / (2 * quarter)
+        ours, busy = total / _LIVE_PASSES, share * total / clients.seconds / usable_cores()
         for name, target, command in (
             ("Vosk", 5, feeder("vosk", model, their_streams, waves)),
             ("`online2-wav-nnet3-latgen-faster`", 2.5, self._online2()),

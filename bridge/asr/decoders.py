@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from enum import Enum
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +32,9 @@ from bridge.search.paths import path_alignment, path_words
 GRAPH_SCALE = 0.9
 # Telling speech from silence takes only a rough search.
 _ROUGH_BEAM, _ROUGH_ACTIVE = 8.0, 500
+_MOST_SPARE = 8
+
+_SearchKind = Enum("_SearchKind", "ROUGH FULL LIVE")
 
 
 class FrameWord(NamedTuple):
@@ -63,27 +67,31 @@ class GraphDecoder:
             max_active=_ROUGH_ACTIVE,
             min_active=min(self._options.min_active, _ROUGH_ACTIVE),
         )
-        self._spare_searches: dict[bool, deque[BeamSearch]] = {False: deque(), True: deque()}
+        # A search's memory serves the next one, since fresh pages cost a twentieth of a short stream's time.
+        self._spare: dict[_SearchKind, deque[BeamSearch]] = {kind: deque(maxlen=_MOST_SPARE) for kind in _SearchKind}
         self._blank = setup.ctc.alphabet.blank if setup.ctc else None
 
     def silent_frames(self, scores: Iterable[Array]) -> Array | None:
         """For each frame, whether a rough search puts it between words. None if that cannot be told."""
-        with self._search(scores, is_rough=True) as search:
+        with self._search(scores, _SearchKind.ROUGH) as search:
             if not (self.aligner and search.has_tokens):
                 return None
             return self.aligner.is_silence(search.best_path(use_finals=False).alignment)
 
     def words(self, scores: Iterable[Array]) -> list[FrameWord]:
         """Without an aligner, each word spans the whole segment."""
-        with self._search(scores, is_rough=False) as search:
+        with self._search(scores, _SearchKind.FULL) as search:
             if not search.has_tokens:
                 raise InputError("no path of the graph is as long as the speech")
             return self.final_words(search)
 
     def start_live(self) -> BeamSearch:
         """A search of a stream's own, at the start of an utterance."""
-        self.restart(search := BeamSearch(self._transitions, self._options, is_frugal=True))
-        return search
+        return self._start(_SearchKind.LIVE)
+
+    def end_live(self, search: BeamSearch) -> None:
+        """Take back what `start_live` gave."""
+        self._spare[_SearchKind.LIVE].append(search)
 
     def restart(self, search: BeamSearch) -> None:
         """Begin an utterance."""
@@ -124,18 +132,23 @@ class GraphDecoder:
             words.append(FrameWord(self._symbols.word(found.word), start, max(end, start + 1), found.confidence))
         return words
 
-    @contextmanager
-    def _search(self, scores: Iterable[Array], *, is_rough: bool) -> Iterator[BeamSearch]:
-        """A search that has been through `scores`. Its memory then serves another."""
+    def _start(self, kind: _SearchKind) -> BeamSearch:
         try:
-            search = self._spare_searches[is_rough].pop()
+            search = self._spare[kind].pop()
         except IndexError:
-            search = BeamSearch(self._transitions, self._rough_options if is_rough else self._options)
+            options = self._rough_options if kind is _SearchKind.ROUGH else self._options
+            search = BeamSearch(self._transitions, options, is_frugal=kind is _SearchKind.LIVE)
         self.restart(search)
+        return search
+
+    @contextmanager
+    def _search(self, scores: Iterable[Array], kind: _SearchKind) -> Iterator[BeamSearch]:
+        """A search that has been through `scores`."""
+        search = self._start(kind)
         for block in scores:
             search.advance(block)
         yield search
-        self._spare_searches[is_rough].append(search)
+        self._spare[kind].append(search)
 
 
 class GreedyDecoder:

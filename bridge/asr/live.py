@@ -72,9 +72,10 @@ class LiveStream:
                 yield from self._advance(step)
 
     def finish(self) -> Iterator[Transcript]:
-        """The remaining results."""
+        """The remaining results. Nothing may be pushed afterwards."""
         for step in self._input.push(self._resampler.whole(self._take(len(self._bytes) // 2 * 2)), is_last=True):
             yield from self._advance(step)
+        self._system.decoder.end_live(self._search)
 
     def _take(self, size: int) -> Array:
         samples: Array = np.frombuffer(self._bytes[:size], "<i2") / np.float32(32768)

@@ -22,7 +22,7 @@ RunBatch = Callable[[Sequence[Piece]], list[Matrix]]
 _HORIZON = 512
 # A live step is so short that reading the weights takes longer than the arithmetic. So where there are many streams,
 # one waits a moment for company.
-_LIVE_COMPANY, _LIVE_WAIT_SECONDS = 6, 0.02
+_LIVE_COMPANY, _LIVE_WAIT_SECONDS = 8, 0.03
 
 
 @dataclass(eq=False)

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from bridge.errors import OverloadError
 
 # The share of the cores that live streams may fill. Speech is bursty, so beyond this results begin to come late.
-_FULL = 0.85
+_FULL = 0.75
+_BUSY = 0.7
 # The cost of audio is averaged over about this many seconds of it.
 _MEMORY_SECONDS = 300.0
 # A cost that was measured under a light load is too high, since batches were small. So up to this many times the
@@ -58,7 +59,7 @@ class LiveLoad:
         if self._most_streams:
             return self.streams >= self._most_streams
         needed = (self.streams + 1) * self._recent_cost / (self._recent_audio or 1) / (_FULL * self._cores)
-        return needed > _BENEFIT_OF_DOUBT or (needed > 1 and self._busy_cores > _FULL * _FULL * self._cores)
+        return needed > _BENEFIT_OF_DOUBT or (needed > 1 and self._busy_cores > _BUSY * self._cores)
 
     def _measure_cores(self) -> None:
         if (elapsed := time.monotonic() - self._clocks[0]) > 1:

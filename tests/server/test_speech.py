@@ -209,12 +209,12 @@ def test_a_full_server_refuses_a_stream_and_a_killed_one_frees_its_place():
 
 def test_the_measured_cost_limits_the_streams():
     load, admitted = LiveLoad(cores=2, most_streams=0), []
-    load.count_cost(10, 1)
+    load.count_cost(10, 0.99)
     with pytest.raises(OverloadError):  # noqa: PT012
         for _ in range(100):
             admitted.append(place := load.admit())
             place.__enter__()
-    assert load.streams == 34
+    assert load.streams == 30
 
 
 def test_an_idle_stream_is_ended():
