@@ -141,8 +141,8 @@ class BeamSearch:
 
     def _allocate(self) -> None:
         self._room = _LEAST_ROOM
-        self._trellis = Trellis.allocate(_KEPT_LINKS, frames=1024)
-        self._survivors = Survivors.allocate(_KEPT_LINKS)
+        self._trellis = Trellis.allocate(2 * self._most_room, frames=1024)
+        self._survivors = Survivors.allocate(2 * self._most_room)
         self._work = Workspace.allocate(1024)
 
     def _checked(self, log_likelihoods: Array) -> Scores:
