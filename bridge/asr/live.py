@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
 
 import numpy as np
 
@@ -75,7 +76,11 @@ class LiveStream:
         """The remaining results. Nothing may be pushed afterwards."""
         for step in self._input.push(self._resampler.whole(self._take(len(self._bytes) // 2 * 2)), is_last=True):
             yield from self._advance(step)
+
+    def close(self) -> None:
+        """Give up the search's memory now, since the exception that ends a stream can keep it for long."""
         self._system.decoder.end_live(self._search)
+        del self._search
 
     def _take(self, size: int) -> Array:
         samples: Array = np.frombuffer(self._bytes[:size], "<i2") / np.float32(32768)
@@ -129,7 +134,7 @@ def live_results(
     system: LiveSystem, packets: Iterable[bytes], rate: int, endpoint_options: Mapping[str, object]
 ) -> Iterator[Transcript]:
     """The results of a stream, each as soon as the packets that give it have been read."""
-    stream = LiveStream(system, rate, endpoint_options)
-    for packet in packets:
-        yield from stream.push(packet)
-    yield from stream.finish()
+    with closing(LiveStream(system, rate, endpoint_options)) as stream:
+        for packet in packets:
+            yield from stream.push(packet)
+        yield from stream.finish()

@@ -9,13 +9,13 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import grpc
 import numpy as np
 
 from bridge.asr.discovery import DecodeOverrides
-from bridge.asr.live import LiveStream, LiveSystem
+from bridge.asr.live import LiveStream, LiveSystem, live_results
 from bridge.asr.transcriber import Transcriber, transcribe_audio
 from bridge.engine.engine import Engine
 from bridge.engine.local_model import LocalModel
@@ -74,8 +74,8 @@ class Speech(ExitStack):
         # The first run loads the compiled code, so that no caller waits for it. The second shows what audio costs.
         noise = np.random.default_rng(0).normal(0, 1000, _WARM_UP_SECONDS * system.input.rate).astype("<i2").tobytes()
         for _ in range(2):
-            stream, start = LiveStream(system, system.input.rate, {}), time.process_time()
-            list(itertools.chain(stream.push(noise), stream.finish()))
+            start = time.process_time()
+            list(live_results(system, [noise], system.input.rate, {}))
         self.load.count_cost(_WARM_UP_SECONDS, time.process_time() - start)
         self.live[model] = system
 
@@ -120,8 +120,7 @@ class Speech(ExitStack):
         """One stream's responses. `watchdog` is fed whenever it moves."""
         if model not in self.live:
             raise self._refusal(model)
-        with self.load.admit():
-            stream = LiveStream(self.live[model], config.sample_rate, config.endpoint)
+        with self.load.admit(), closing(LiveStream(self.live[model], config.sample_rate, config.endpoint)) as stream:
             second, settled, counted, spent = 2 * config.sample_rate, 0.0, 0.0, time.thread_time()
             parts = (packet[at : at + second] for packet in packets for at in range(0, len(packet), second))
             for part in itertools.chain(parts, [None]):
