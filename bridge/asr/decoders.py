@@ -54,7 +54,7 @@ class GraphDecoder:
             self._transitions = TransitionModel.read(reader)
         self._symbols = Symbols(setup.graph / "words.txt")
         self.aligner = WordAligner(path, self._transitions) if (path := setup.word_alignment) else None
-        self._options = SearchOptions(**{k: v for k, v in vars(setup.beams).items() if k != "post_decode_acwt"})
+        self._options = SearchOptions(**setup.beams.search_options)
         self._options.validate()
         self._rescorer = Rescorer(*setup.rescoring) if setup.rescoring else None
         if self._rescorer:

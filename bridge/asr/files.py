@@ -38,14 +38,14 @@ def transcribe_files(
 
         results = [pool.submit(named, path) for path in paths]
         try:
-            for index, path in enumerate(paths):
-                error = results[index].exception()
+            for path, result in zip(paths, results, strict=True):
+                error = result.exception()
                 with bar.external_write_mode():
                     if isinstance(error, BridgeError):
                         log.error("%s", error)
                         failed += 1
                     else:
-                        yield path, results[index].result()
+                        yield path, result.result()
         finally:
             has_stopped.set()
             pool.shutdown(cancel_futures=True)

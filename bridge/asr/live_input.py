@@ -44,11 +44,9 @@ class LiveInput:
         self._normalisers = network_input.normalisers()
         self.ivectors = LiveIvectors(network_input.extractor) if network_input.extractor else None
         shift, reach = self._spectrum.shift, self._deltas.delta_order * self._deltas.delta_window if self._deltas else 0
-        self._step, self._margin = step_frames * shift, -(-self._spectrum.length // shift) * shift
-        self._samples, self._delta_window = (
-            ContextWindow(self._margin, self._margin, shift),
-            ContextWindow(reach, reach),
-        )
+        self._step, margin = step_frames * shift, -(-self._spectrum.length // shift) * shift
+        self._samples = ContextWindow(margin, margin, shift)
+        self._delta_window = ContextWindow(reach, reach)
         self._waiting = np.empty(0, np.float32)
         self._first_step = max(round(_FIRST_STEP_SECONDS * self._spectrum.rate / self._step), 2) * self._step
         self._frames, self._has_begun = 0, False

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from bridge.ctc.graph import CtcGraph
 from bridge.features.front_end import FeatureOverrides
@@ -24,6 +25,11 @@ class RecipeBeams:
     min_active: int = 200
     post_decode_acwt: float = 1.0
     """Stored lattices have their acoustic scores multiplied by this."""
+
+    @property
+    def search_options(self) -> dict[str, Any]:
+        """Those of the settings that the search itself takes, by name."""
+        return {name: value for name, value in vars(self).items() if name != "post_decode_acwt"}
 
     @property
     def stored_scale(self) -> float:

@@ -44,9 +44,8 @@ def add_recognition_arguments(parser: argparse.ArgumentParser) -> None:
     for name in _CHUNK_OPTIONS:
         add(flag_of(name), type=int, metavar="N")
     add = parser.add_argument_group("search (default: the folder's, or that of Kaldi's recipes)").add_argument
-    for name, default in vars(RecipeBeams()).items():
-        if name != "post_decode_acwt":
-            add(flag_of(name), type=positive(type(default)), metavar="X")
+    for name, default in RecipeBeams().search_options.items():
+        add(flag_of(name), type=positive(type(default)), metavar="X")
 
 
 def overrides_from(args: argparse.Namespace) -> DecodeOverrides:

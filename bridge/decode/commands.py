@@ -57,7 +57,7 @@ def decode_command(setup: DecodeSetup, tables: Path, extra_options: Mapping[str,
         inputs, options["resample"] = f"scp:{tables}/wav.scp", True
         if (tables / "segments").exists():
             options["segments"] = tables / "segments"
-    options |= {name: value for name, value in vars(setup.beams).items() if name != "post_decode_acwt"}
+    options |= setup.beams.search_options
     options |= {"allow_partial": True, "search": setup.search, "transition_model": setup.transition_model}
     files: Command = [setup.model_folder.network, setup.graph / "HCLG.fst", inputs]
     arguments = to_arguments({**options, **extra_options})

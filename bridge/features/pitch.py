@@ -6,6 +6,7 @@ import numpy as np
 import soundfile
 
 from bridge.files import scratch_folder
+from bridge.forward.packets import as_int16
 from bridge.kaldi import programs
 from bridge.kaldi.objects import Array
 from bridge.kaldi.readers import read_matrices
@@ -29,8 +30,7 @@ class Pitch:
     def _compute(self, samples: Array) -> Array:
         with scratch_folder() as folder:
             with (folder / "wav.ark").open("wb") as file:
-                steps = np.clip(np.rint(samples * 32768), -32768, 32767).astype(np.int16)
-                soundfile.write(folder / "audio.wav", steps, self._rate)
+                soundfile.write(folder / "audio.wav", as_int16(samples), self._rate)
                 file.write(b"audio " + (folder / "audio.wav").read_bytes())
             programs.run([*self._command, f"ark:{folder}/wav.ark", f"ark:{folder}/pitch.ark"])
             return dict(read_matrices(f"ark:{folder}/pitch.ark"))["audio"]

@@ -38,6 +38,11 @@ def mixed(channels: Array) -> Array:
     return np.asarray((channels.astype(np.float32) / (32768 if channels.dtype == np.int16 else 1)).mean(axis=1))
 
 
+def as_int16(samples: Array) -> Array:
+    """Floats between -1 and 1 as 16-bit little-endian samples. Any beyond that are clipped."""
+    return np.asarray(np.clip(np.rint(samples * 32768), -32768, 32767), "<i2")
+
+
 def as_pcm(packets: Iterable[Packet]) -> Iterator[bytes]:
     """Bytes as they are, and arrays as 16-bit little-endian mono samples; in packets of a modest size."""
     if isinstance(packets, bytes | bytearray | memoryview | np.ndarray):
@@ -45,6 +50,6 @@ def as_pcm(packets: Iterable[Packet]) -> Iterator[bytes]:
     for packet in packets:
         if not isinstance(packet, bytes | bytearray | memoryview):
             check_range(samples := mixed(as_channels(packet)))
-            packet = np.clip(np.rint(samples * 32768), -32768, 32767).astype("<i2").tobytes()
+            packet = as_int16(samples).tobytes()
         data = bytes(packet)
         yield from (data[start : start + _MOST_PACKET_BYTES] for start in range(0, len(data), _MOST_PACKET_BYTES))
