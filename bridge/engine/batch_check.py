@@ -19,6 +19,8 @@ from bridge.frames.tolerance import agree
 
 log = logging.getLogger(__name__)
 
+_PADDED_SIZE = "padded size"
+
 
 class BatchCheck:
     """The record of which batches have been checked for one model."""
@@ -33,7 +35,11 @@ class BatchCheck:
         if len(batch) > 1 and not self.has_failed:
             outputs = run(batch)
             records = [(name, value, index) for name, value, index in _extremes(batch) if self._is_new(name, value)]
-            if all(_is_as_alone(run, batch, index, outputs[index]) for index in {record[2] for record in records}):
+            members = {index for _, _, index in records}
+            is_largest = any(name == _PADDED_SIZE for name, _, _ in records)
+            if all(_is_as_alone(run, batch, index, outputs[index]) for index in members) and (
+                not is_largest or _bears_padding(run, batch, outputs[-1], _longest(batch))
+            ):
                 self._highest.update((name, value) for name, value, _ in records if self._is_new(name, value))
                 return outputs
             self.has_failed = True
@@ -55,6 +61,7 @@ def _extremes(batch: Sequence[Piece]) -> list[tuple[str, float, int]]:
     ]
     if padded := [length for length in lengths if length < longest]:
         found += [
+            (_PADDED_SIZE, len(batch), len(batch) - 1),
             ("longest padded", max(padded), lengths.index(max(padded))),
             ("shortest padded", -shortest, lengths.index(shortest)),
             ("padded to", longest, lengths.index(max(padded))),
@@ -63,15 +70,23 @@ def _extremes(batch: Sequence[Piece]) -> list[tuple[str, float, int]]:
     return list(found)
 
 
+def _longest(batch: Sequence[Piece]) -> int:
+    return max(len(piece.features) for piece in batch)
+
+
 def _is_as_alone(run: RunBatch, batch: Sequence[Piece], index: int, output: Matrix) -> bool:
-    piece, longest = batch[index], max(len(piece.features) for piece in batch)
+    piece, longest = batch[index], _longest(batch)
     (alone,) = run([piece])
-    if not agree(output, alone):
-        return False
-    if len(piece.features) == longest:
-        return True
-    # A frame or two of padding may leak too little to show, and this check vouches for batches with more.
-    neighbour = replace(piece, features=np.resize(piece.features, (longest + longest // 4, piece.features.shape[1])))
+    return agree(output, alone) and (len(piece.features) == longest or _bears_padding(run, [piece], alone, longest))
+
+
+def _bears_padding(run: RunBatch, batch: Sequence[Piece], expected: Matrix, longest: int) -> bool:
+    """Whether the last piece keeps its output, in its place in the batch, when it is padded well beyond `longest`.
+
+    A piece may happen to have no padding, or too little to show, and a check vouches for batches with more.
+    """
+    last = batch[-1]
+    neighbour = replace(last, features=np.resize(last.features, (longest + longest // 4 + 1, last.features.shape[1])))
     with contextlib.suppress(InputError):  # the model may take nothing so long
-        return agree(run([piece, neighbour])[0], alone)
+        return agree(run([*batch, neighbour])[-2], expected)
     return True

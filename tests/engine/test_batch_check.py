@@ -3,6 +3,9 @@
 import numpy as np
 import pytest
 
+from bridge.engine.batch_check import BatchCheck
+from bridge.engine.pieces import Piece
+
 from support import (
     BRIDGE,
     assert_same,
@@ -36,3 +39,14 @@ def test_batching_is_not_trusted_beyond_what_was_checked(fault):
     expected, feats = {key: x - x.mean(axis=0) for key, x in table.items()}, write_table("ark:feats", table)
     for options in ([], ["--batch-frames=9000"]):
         assert_same(outputs(BRIDGE, "nnet-forward", *options, "m.onnx", feats), expected)
+
+
+def test_a_batch_whose_late_members_have_no_padding_does_not_vouch_for_one_whose_have():
+    def run(batch):
+        longest = max(len(piece.features) for piece in batch)
+        return [piece.features + (i > 8) * (longest - len(piece.features)) for i, piece in enumerate(batch)]
+
+    check = BatchCheck("model")
+    for lengths in ([95] * 9 + [99] * 6, [99] * 9 + [95] * 6):
+        batch = [Piece(np.zeros((length, 1), np.float32), slice(None), None, length) for length in lengths]
+        assert not np.concatenate(check.run(run, batch)).any()
