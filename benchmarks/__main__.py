@@ -13,9 +13,10 @@ from benchmarks.decodes import Decodes, find_system
 from benchmarks.recognition import Recognition
 from benchmarks.report import HEADER, plot
 from benchmarks.suites import ROOT, Bench
+from bridge.engine.engine import Engine, EngineResources
 from bridge.kaldi.programs import use_kaldi
 from bridge.kaldi.text import write_lines
-from bridge.model.device import choose_device, usable_cores
+from bridge.model.device import usable_cores
 
 DECODE_SUITES = ("decodes", "search", "memory", "served", "hour")
 AUDIO_SUITES = ("transcripts", "features", "live")
@@ -37,7 +38,8 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"no such suite: {' '.join(unknown)}")
-    choose_device(args.device)
+    with Engine(EngineResources(args.device, owns_process=True)) as engine:  # fail now, if there is no such GPU
+        engine.release_idle_gpus()
     use_kaldi()
     compileall.compile_dir(ROOT / "bridge", quiet=1)  # as pip does when it installs a wheel
     (work := ROOT / "build/bench").mkdir(parents=True, exist_ok=True)

@@ -1,5 +1,6 @@
 """Check that Kaldi, onnxruntime, the GPU, PATH and the server are as commands need them."""
 
+import itertools
 import re
 import shutil
 import subprocess
@@ -14,8 +15,12 @@ from bridge.dropin import SHIMS
 from bridge.errors import BridgeError, ServerError
 from bridge.importer.graph_builder import GraphBuilder, floats, make_model, tensor
 from bridge.kaldi import programs
-from bridge.model.device import NoGpuError, choose_device, gpu_name
+from bridge.model.cuda_driver import Driver
+from bridge.model.device import CPU, Device, DeviceChoice, NoGpuError
 from bridge.rpc.address import ENVIRONMENT_VARIABLE
+
+# On a GPU, the first needs cuBLAS and the second cuDNN.
+_TRIALS = ("MatMul", "Conv")
 
 
 class Finding(NamedTuple):
@@ -66,7 +71,7 @@ def _onnxruntime() -> Finding:
     if len(wheels) > 1:
         return Finding("FAIL", f"{found} are both installed, and overwrite each other", remedy)
     try:
-        _run_something("cpu")
+        _run_trial(CPU, "MatMul")
     except (ImportError, BridgeError) as error:
         return Finding("FAIL", str(error), remedy)
     return Finding("ok", f"{found or 'onnxruntime'} runs on the CPU")
@@ -74,24 +79,32 @@ def _onnxruntime() -> Finding:
 
 def _gpu() -> Finding:
     try:
-        name = gpu_name(choose_device("cuda"))
+        Driver()
     except NoGpuError as error:
         remedy = "for a GPU, check `nvidia-smi` and CUDA_VISIBLE_DEVICES; until then the CPU is used"
-        return Finding("note", f"CUDA is not usable: {error.__cause__}", remedy)
+        return Finding("note", f"CUDA is not usable: {error}", remedy)
     try:
-        _run_something("cuda")
-    except (ImportError, BridgeError) as error:
-        return Finding("FAIL", f"{name}: {error}", "install the cuda extra, and an NVIDIA driver for CUDA 13")
-    return Finding("ok", f"{name} runs onnxruntime")
+        from bridge.engine.gpu import explain, open_gpus
+
+        gpus = open_gpus(DeviceChoice("all"))
+    except (ImportError, NoGpuError) as error:
+        return Finding("FAIL", str(error), "until then the CPU is used; docs/gpu.md lists the GPUs and drivers")
+    for gpu, operator in itertools.product(gpus, _TRIALS):
+        try:
+            _run_trial(gpu.device, operator)
+        except BridgeError as error:
+            text = f"{gpu.context.name} cannot run {operator}: {explain(error)}"
+            return Finding("FAIL", text, "until then, models that need it run on the CPU")
+    return Finding("ok", f"onnxruntime runs on {', '.join(gpu.context.name for gpu in gpus)}")
 
 
-def _run_something(device: str) -> None:
+def _run_trial(device: Device, operator: str) -> None:
     from bridge.model.session import Session
 
     g = GraphBuilder()
-    g.rename(g.op("MatMul", "x", floats([[2]])), "y")
-    model = make_model(g.finish([tensor("x", 1, 1)], [tensor("y", 1, 1)]))
-    Session(model.SerializeToString(), choose_device(device)).run(["y"], {"x": floats([[1]])})
+    g.rename(g.op(operator, "x", floats([[[2]]])), "y")
+    model = make_model(g.finish([tensor("x", 1, 1, 1)], [tensor("y", 1, 1, 1)]))
+    Session(model.SerializeToString(), device).run(["y"], {"x": floats([[[1]]])})
 
 
 def _server(connect: Callable[[], Client], is_named: bool) -> Finding:

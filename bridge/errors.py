@@ -44,6 +44,10 @@ class ServerError(BridgeError):
     """The server cannot be reached, or failed."""
 
 
+class DeviceLostError(ServerError):
+    """A GPU has stopped working. The input is not to blame, and another device may take it."""
+
+
 @contextmanager
 def error_context(subject: str) -> Iterator[None]:
     """Put `subject` (a file, a key) in front of any failure's message."""

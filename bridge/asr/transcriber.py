@@ -15,7 +15,7 @@ from bridge.asr.discovery import DecodeOverrides, chosen_file, find_model_setup,
 from bridge.asr.network_input import NetworkInput
 from bridge.asr.segments import Segment, Segmenter
 from bridge.asr.setup import ModelSetup
-from bridge.engine.engine import Engine, EngineResources
+from bridge.engine.engine import EngineResources
 from bridge.engine.local_model import LocalModel
 from bridge.errors import InputError
 from bridge.features.audio import Resampler, open_audio
@@ -76,11 +76,9 @@ class Transcriber:
         folder = ModelFolder.find(model.absolute(), overrides.srcdir)
         transform = chosen_file(overrides.feature_transform, folder.transform)
         source = stack.enter_context(open_source(folder.network, transform))
-
-        def load(options: Options) -> LocalModel:
-            return LocalModel(stack.enter_context(Engine(resources)), source, options)
-
-        return cls(folder, source, overrides, stack, load)
+        return cls(
+            folder, source, overrides, stack, lambda options: LocalModel.alone(resources, source, options, stack)
+        )
 
     @property
     def has_word_times(self) -> bool:

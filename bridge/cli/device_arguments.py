@@ -12,7 +12,7 @@ from bridge.model.device import Precision
 def add_resource_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare --device, --threads, --precision and the limits on batches and utterances."""
     add = parser.add_argument_group("where the model runs").add_argument
-    add("--device", default="auto", help="auto (a GPU if there is one), cpu, cuda or cuda:N")
+    add("--device", default="auto", help="auto (a GPU if there is one), cpu, cuda, cuda:all, cuda:0 or cuda:0,cuda:1")
     add("--threads", type=int, default=0, metavar="N", help="default: every usable core")
     add("--precision", choices=get_args(Precision), help="default: float32, which gives Kaldi's numbers")
     add("--batch-frames", type=int, default=0, metavar="N", help=BATCH_FRAMES_HELP)
@@ -28,4 +28,6 @@ def add_resource_arguments(parser: argparse.ArgumentParser) -> None:
 def resources_from(args: argparse.Namespace) -> EngineResources:
     """What the arguments of `add_resource_arguments` ask for."""
     precision: Precision = args.precision or "float32"
-    return EngineResources(args.device, args.threads, args.batch_frames, precision, True, args.max_seconds)
+    return EngineResources(
+        args.device, args.threads, args.batch_frames, precision, True, args.max_seconds, owns_process=True
+    )

@@ -1,6 +1,7 @@
 """`kaldi-bridge serve`."""
 
 import argparse
+import functools
 import logging
 import os
 import shlex
@@ -16,28 +17,36 @@ from bridge.kaldi.streams import real_stdout, reserve_stdout
 from bridge.rpc.address import ENVIRONMENT_VARIABLE, Address, default_address, parse_address
 from bridge.rpc.credentials import TOKEN_VARIABLE
 from bridge.server.auth import Access
-from bridge.server.lifecycle import open_models, serve_until_signalled, serving
-from bridge.server.metrics import exporting, metrics_address
-from bridge.server.speech import Speech
+from bridge.server.lifecycle import note_hangups, serve_until_signalled, serving
+from bridge.server.metrics import Monitor, metrics_address
+from bridge.server.registry import Registry
+from bridge.server.served_model import ModelOrigin, ServedModel, name_models
 
 log = logging.getLogger(__name__)
 
 
 def run(argv: list[str]) -> None:
+    hangups = note_hangups()
     args = _parser().parse_intermixed_args(argv[1:])
     address = parse_address(args.listen) if args.listen else default_address()
     access = Access.require(address, args.token_file, args.tls_cert, args.tls_key, insecure=args.insecure)
     metrics = metrics_address(args.metrics, args.insecure) if args.metrics else None
+    origins = {
+        name: ModelOrigin(model, args.feature_transform, overrides_from(args))
+        for name, model in name_models(args.models).items()
+    }
     reserve_stdout()
     with ExitStack() as stack:
-        sources, folders = open_models(args.models, args.feature_transform, stack)
-        engine = stack.enter_context(Engine(resources_from(args)))
-        speech = stack.enter_context(Speech(engine, folders, overrides_from(args), args.max_live_streams))
-        server = stack.enter_context(serving(engine, sources, address, access, logging.INFO, speech))
-        reuse_message_memory()
+        monitor = Monitor()
         if metrics:
-            log.info("Metrics are at http://%s/metrics", stack.enter_context(exporting(server.service.status, metrics)))
-        serve_until_signalled(server, args.drain_seconds, _announce)
+            log.info("Metrics are at http://%s/metrics", stack.enter_context(monitor.listening(metrics)))
+        engine = stack.enter_context(Engine(resources_from(args)))
+        registry = Registry(
+            engine, {name: functools.partial(ServedModel.load, engine, o) for name, o in origins.items()}
+        )
+        monitor.server = stack.enter_context(serving(registry, address, access, logging.INFO, args.max_live_streams))
+        reuse_message_memory()
+        serve_until_signalled(monitor.server, args.drain_seconds, _announce, hangups)
 
 
 def _announce(address: Address) -> None:
@@ -45,14 +54,16 @@ def _announce(address: Address) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = make_parser("serve", "kaldi-bridge serve exp/chain &   # then run the export line that it prints")
+    parser = make_parser(
+        "serve", "kaldi-bridge serve exp/chain &   # then run the export line that it prints; SIGHUP reloads"
+    )
     add = parser.add_argument
-    add("models", nargs="+", metavar="MODEL", help="a model's file or folder; one with a graph also recognises speech")
+    add("models", nargs="+", metavar="[NAME=]MODEL", help="a file or folder; one with a graph also recognises speech")
     add("--graph", type=Path, metavar="DIR", help="the graph to recognise speech with (default: each folder's own)")
     add("--max-live-streams", type=positive(int), default=0, metavar="N", help="default: as many as it keeps up with")
     add("--listen", metavar="ADDR", help="unix:PATH or HOST:PORT (default: a socket that only you can open)")
     add("--feature-transform", metavar="FILE", help="put this in front of every model")
-    add("--metrics", metavar="[HOST:]PORT", help="answer Prometheus there (default host: 127.0.0.1)")
+    add("--metrics", metavar="[HOST:]PORT", help="for /metrics, /healthz and /readyz (default host: 127.0.0.1)")
     add("--drain-seconds", type=float, default=30, metavar="S", help="after SIGTERM, time for open streams (30)")
     add_resource_arguments(parser)
     add_recognition_arguments(parser)

@@ -33,10 +33,13 @@ def _lines(status: pb.StatusResponse) -> list[str]:
     return [
         f"version  {status.version}, up {datetime.timedelta(seconds=round(status.uptime_seconds))}",
         f"device   {status.device}, {status.threads} threads, busy {busy:.0%} of that time",
+        *(f"dropped  {device.failure}" for device in status.devices if device.failure),
         *(
-            f"model    {m.name}: {m.input_dim} inputs, {m.output_dim} outputs, {m.precision}, id {m.id}"
+            f"model    {m.name}: {m.input_dim} inputs, {m.output_dim} outputs, {m.precision}, id {m.id}, "
+            f"on {m.device}, from {m.files}"
             for m in status.models
         ),
+        *(f"stale    {m.name}: {m.usage.reload_error}" for m in status.models if m.usage.reload_error),
         *(
             f"words    {m.name}: from files{' and live streams' if m.recognizes_live else ''}"
             for m in status.models

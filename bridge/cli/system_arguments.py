@@ -24,7 +24,8 @@ def add_system_arguments(parser: argparse.ArgumentParser, *, needs_model: bool =
         "--model",
         required=needs_model,
         type=Path,
-        help="a published model's or an experiment's folder, or a model in one",
+        help="a published model's or an experiment's folder, or a model in one"
+        + ("" if needs_model else "; or a served name"),
     )
     add("--graph", type=Path, metavar="DIR", help="has HCLG.fst and words.txt (default: the model's own)")
     add("--frame-shift", type=positive(float), metavar="S", help="seconds an output frame (default: the model's)")

@@ -19,6 +19,7 @@ from bridge.cli.arguments import make_parser, positive
 from bridge.cli.device_arguments import add_resource_arguments, resources_from
 from bridge.cli.server_arguments import add_access_arguments, connect
 from bridge.cli.system_arguments import add_system_arguments, overrides_from
+from bridge.client.remote_recognizer import RemoteRecognizer
 from bridge.errors import InputError, error_context
 from bridge.files import open_bytes
 from bridge.forward.transcript import Advance, Transcript
@@ -75,7 +76,8 @@ def _in_process(args: argparse.Namespace, stack: ExitStack) -> _Recognition:
 def _on_server(args: argparse.Namespace, stack: ExitStack) -> _Recognition:
     if overrides_from(args) != DecodeOverrides() or args.precision:
         raise InputError("a server uses its own graph, features, beams and precision: give those options to `serve`")
-    recognizer = stack.enter_context(connect(args.server, args)).recognizer(args.model)
+    model = stack.enter_context(connect(args.server, args)).model(args.model and str(args.model))
+    recognizer = RemoteRecognizer(model, is_one_job=True)
     return _Recognition(recognizer.transcribe_file, recognizer.stream, args.threads or _FILES_ON_A_SERVER)
 
 

@@ -23,7 +23,7 @@ _RETRY_SECONDS = 0.1
 # In place of a model's subsampling, if its servers have different ones.
 DISPUTED = -1
 
-ModelMatcher = Callable[[pb.StatusResponse], pb.Model]
+ModelMatcher = Callable[[Sequence[pb.Model]], pb.Model]
 
 
 class ServerChannel:
@@ -91,7 +91,7 @@ def choose_server(servers: Sequence[ServerChannel], match: ModelMatcher, wait: f
     def outcome(answer: Answer) -> pb.Model | BridgeError:
         server, status = answer
         try:
-            return status if isinstance(status, BridgeError) else match(status)
+            return status if isinstance(status, BridgeError) else match(status.models)
         except UnknownModelError as error:
             return UnknownModelError(f"the server at {server.address} {error}")
 

@@ -6,14 +6,16 @@ from pathlib import Path
 from typing import Self
 
 from bridge.client.balancer import ServerChannel, choose_server
-from bridge.client.remote_model import RemoteModel, match_model
+from bridge.client.job import ServerPool
+from bridge.client.remote_model import RemoteModel
 from bridge.client.remote_recognizer import RemoteRecognizer
-from bridge.errors import InputError, UnknownModelError
+from bridge.errors import InputError
 from bridge.model.folder import ModelFiles
 from bridge.model.source import ModelSource, open_source
 from bridge.rpc.address import ENVIRONMENT_VARIABLE, default_address, parse_address
 from bridge.rpc.credentials import Credentials
-from bridge.rpc.generated import kaldi_bridge_pb2 as pb
+from bridge.rpc.model_key import ModelKey
+from bridge.rpc.transport import printable
 
 WAIT_VARIABLE = "KALDI_BRIDGE_SERVER_WAIT"
 DEFAULT_WAIT_SECONDS = 30
@@ -46,34 +48,35 @@ class Client:
         self.servers = [ServerChannel(each, credentials) for each in dict.fromkeys(addresses)]
 
     def model(
-        self, path: str | Path | None = None, feature_transform: str | Path | None = None, *, precision: str = ""
+        self,
+        path: str | Path | None = None,
+        feature_transform: str | Path | None = None,
+        *,
+        precision: str = "",
+        name: str = "",
     ) -> RemoteModel:
-        """The served model with the same content as a file or experiment folder; by default, the only one."""
-        if path is not None:
-            transform = None if feature_transform is None else Path(feature_transform)
-            files = ModelFiles.find(Path(path), transform)
-            with open_source(files.network, files.transform) as source:
-                model = self.find(source, precision)
-            model.info.frame_subsampling_factor = files.subsampling or model.info.frame_subsampling_factor
-            return model
+        """The served model with the same content as a file or folder, or else with that name; by default, the only one.
 
-        def only(status: pb.StatusResponse) -> pb.Model:
-            if len(status.models) != 1:
-                raise UnknownModelError(f"holds {len(status.models)} models: name one")
-            return match_model(status.models[0].id, status.models[0].name, precision)(status)
-
-        return RemoteModel(
-            self.servers, *choose_server(self.servers, only, self._wait), self._wait, self._shared_memory
-        )
+        `name` is never taken for a file. A model that was not chosen by content follows the server's reloads.
+        """
+        if path is None or (isinstance(path, str) and not feature_transform and not os.path.exists(path)):
+            return self._choose(ModelKey(printable(path or name), precision=precision))
+        files = ModelFiles.find(Path(path), None if feature_transform is None else Path(feature_transform))
+        with open_source(files.network, files.transform) as source:
+            return self._choose(ModelKey(name, source.model_id, precision, source.name), files.subsampling)
 
     def find(self, source: ModelSource, precision: str | None = None) -> RemoteModel:
         """The served model with exactly the weights of `source`; by default, at the server's precision."""
-        chosen = choose_server(self.servers, match_model(source.model_id, source.name, precision), self._wait)
-        return RemoteModel(self.servers, *chosen, self._wait, self._shared_memory)
+        return self._choose(ModelKey("", source.model_id, precision or "", source.name))
 
-    def recognizer(self, path: str | Path | None = None) -> RemoteRecognizer:
+    def recognizer(self, path: str | Path | None = None, *, name: str = "") -> RemoteRecognizer:
         """Speech recognition with the served model that `model` would give."""
-        return RemoteRecognizer(self.model(path), self._wait)
+        return RemoteRecognizer(self.model(path, name=name))
+
+    def _choose(self, key: ModelKey, subsampling: int = 0) -> RemoteModel:
+        server, info = choose_server(self.servers, key.find, self._wait)
+        info.frame_subsampling_factor = subsampling or info.frame_subsampling_factor
+        return RemoteModel(ServerPool(self.servers, self._wait, server), key, info, self._shared_memory)
 
     def close(self) -> None:
         """End any calls in progress."""

@@ -14,8 +14,9 @@ from typing import IO
 import grpc
 from numpy.typing import ArrayLike
 
-from bridge.client.remote_model import Failover, RemoteModel
-from bridge.errors import InputError, ServerError, error_context
+from bridge.client.job import Job
+from bridge.client.remote_model import RemoteModel
+from bridge.errors import BridgeError, InputError, ServerError, error_context
 from bridge.files import open_bytes
 from bridge.forward.packets import Packet, as_channels, as_pcm, mixed
 from bridge.forward.transcript import Advance, Transcript
@@ -31,8 +32,10 @@ _BACKLOG_SECONDS = 150
 class RemoteRecognizer:
     """A served model with a graph. It has the methods of `Recognizer`, and threads may share it."""
 
-    def __init__(self, model: RemoteModel, wait: float) -> None:
-        self._model, self._wait = model, wait
+    def __init__(self, model: RemoteModel, *, is_one_job: bool = False) -> None:
+        """With `is_one_job`, a recording fails if it is answered by other weights than the first was."""
+        self._model, self._is_one_job = model, is_one_job
+        self._first_answer: dict[str, str] = {}
 
     def transcribe(self, audio: str | PathLike[str] | ArrayLike, sample_rate: int | None = None) -> Transcript:
         """The words of a file, or of an array at `sample_rate`. Channels are mixed."""
@@ -56,10 +59,10 @@ class RemoteRecognizer:
         return transcripts
 
     def _upload(self, file: IO[bytes], split_channels: bool) -> list[Transcript]:
-        failover, size, reading = Failover(self._model, self._wait), file.seek(0, io.SEEK_END), threading.Lock()
+        job, size, reading = self._model.start_job(), file.seek(0, io.SEEK_END), threading.Lock()
 
         def parts() -> Iterator[pb.RecognizeRequest]:
-            yield pb.RecognizeRequest(model_id=self._model.info.id, split_channels=split_channels)
+            yield pb.RecognizeRequest(model_name=job.key.name, model_id=job.key.id, split_channels=split_channels)
             for start in range(0, size, BLOCK_BYTES):
                 with reading:  # a failed call's thread may still be here
                     file.seek(start)
@@ -67,14 +70,17 @@ class RemoteRecognizer:
                 yield pb.RecognizeRequest(audio=data)
 
         while True:
-            server = self._model.server
+            server = job.server
             try:
                 response = server.stub.RecognizeParts(parts(), metadata=server.metadata)
+                job.note_answer(response.model)
+                if self._is_one_job and self._first_answer.setdefault("id", job.info.id) != job.info.id:
+                    raise BridgeError(f"the content of {job.info.name} changed on the server during this job")
                 return [decode_transcript(transcript) for transcript in response.transcripts]
             except grpc.RpcError as failure:
                 if not isinstance(error := from_rpc_error(failure, server.address), ServerError):
                     raise error from None
-                failover.recover(error, "the recording")
+                job.recover(error, "the recording")
 
     def stream(
         self, packets: Iterable[Packet], sample_rate: int, endpoint: Mapping[str, object] | None = None
@@ -87,16 +93,16 @@ class RemoteRecognizer:
         if not 0 < sample_rate < 2**32:
             raise InputError(f"expected a sample rate in Hz, found {sample_rate}")
         options = {name: str(value) for name, value in (endpoint or {}).items()}
-        config = pb.LiveConfig(model_id=self._model.info.id, sample_rate=sample_rate, endpoint=options)
-        failover = Failover(self._model, self._wait)
+        config = pb.LiveConfig(sample_rate=sample_rate, endpoint=options)
+        job = self._model.start_job()
         settled = dropped = 0  # in bytes
         with closing(ReadAhead(as_pcm(packets), len, 2 * sample_rate * _BACKLOG_SECONDS)) as backlog:
             while True:
                 start = settled
                 try:
-                    for response in self._call(config, _without_first(backlog.replay(), settled - dropped)):
+                    for response in self._call(job, config, _without_first(backlog.replay(), settled - dropped)):
                         if (now := start + 2 * round(response.settled_seconds * sample_rate)) > settled:
-                            settled, failover.failures = now, 0
+                            settled, job.failures = now, 0
                         if response.HasField("transcript"):
                             yield decode_transcript(response.transcript, start / 2 / sample_rate)
                         while dropped < settled and (oldest := backlog.oldest()) and dropped + len(oldest) <= settled:
@@ -107,14 +113,16 @@ class RemoteRecognizer:
                     return
                 except ServerError as error:
                     with error_context(f"the audio from {settled / 2 / sample_rate:.2f} s on is not recognised"):
-                        failover.recover(error, "the unfinished utterance")
+                        job.recover(error, "the unfinished utterance")
 
-    def _call(self, config: pb.LiveConfig, packets: Iterator[bytes]) -> Iterator[pb.LiveResponse]:
-        server = self._model.server
+    def _call(self, job: Job, config: pb.LiveConfig, packets: Iterator[bytes]) -> Iterator[pb.LiveResponse]:
+        server, config.model_name, config.model_id = job.server, job.key.name, job.key.id
         requests = itertools.chain([pb.LiveRequest(config=config)], (pb.LiveRequest(audio=data) for data in packets))
         responses = server.stub.RecognizeStream(requests, metadata=server.metadata)
         try:
-            yield from responses
+            for response in responses:
+                job.note_answer(response.model)
+                yield response
         except grpc.RpcError as error:
             raise from_rpc_error(error, server.address) from None
         finally:

@@ -11,13 +11,17 @@ from pathlib import Path
 from bridge.asr.setup import DecodeSetup
 from bridge.client.server_choice import ServerChoice
 from bridge.engine.engine import Engine, EngineResources
+from bridge.engine.local_model import LocalModel
 from bridge.errors import InputError
 from bridge.files import scratch_folder
 from bridge.forward.request import Options
 from bridge.model.source import ModelSource
 from bridge.rpc.address import UnixAddress
 from bridge.rpc.credentials import TOKEN_FILE_VARIABLE, TOKEN_VARIABLE
+from bridge.rpc.transport import printable
 from bridge.server.lifecycle import serving
+from bridge.server.registry import Registry
+from bridge.server.served_model import ServedModel
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +71,7 @@ def _on_servers(compute: Compute, source: ModelSource, leaves_host: bool) -> Pla
 
 def _in_jobs(compute: Compute) -> Placement:
     log.info("Jobs on other hosts cannot reach a private server, so each runs the model itself; see --server")
-    launcher, resources, device = list(compute.launcher), compute.resources, str(compute.resources.device)
+    launcher, resources, device = list(compute.launcher), compute.resources, compute.resources.device
     # A job takes a GPU only if one is reserved for it.
     has_gpu = any(flag == "--gpu" and count != "0" for flag, count in itertools.pairwise(launcher))
     if not (use_gpu := {"auto": "optional" if has_gpu else "no", "cpu": "no", "cuda": "yes"}.get(device)):
@@ -85,5 +89,6 @@ def _on_private_server(compute: Compute, source: ModelSource, setup: DecodeSetup
     folder = stack.enter_context(scratch_folder("/tmp"))  # $TMPDIR may be too long for a socket
     engine = stack.enter_context(Engine(compute.resources))
     defaults = Options(frame_subsampling_factor=setup.subsampling, looped=bool(setup.chunks.get("looped")))
-    server = stack.enter_context(serving(engine, {source: defaults}, UnixAddress(folder / "server.sock")))
+    registry = Registry(engine, {printable(source.name): lambda: ServedModel.of(LocalModel(engine, source, defaults))})
+    server = stack.enter_context(serving(registry, UnixAddress(folder / "server.sock")))
     return Placement(compute.launcher, {"server": server.address, "server_wait": 0}, engine.precision)

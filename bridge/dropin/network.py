@@ -11,7 +11,7 @@ from bridge.dropin.fallback import IS_STANDING_IN, hand_over
 from bridge.dropin.options import NetworkOptions
 from bridge.errors import InputError, UnsupportedModelError
 from bridge.forward.request import Forwarder, Options
-from bridge.model.device import NoGpuError, Precision, choose_device
+from bridge.model.device import NoGpuError, Precision
 from bridge.model.source import ModelSource
 from bridge.overwrites import OutputGuard
 
@@ -56,12 +56,13 @@ def _on_server(stack: ExitStack, args: NetworkOptions, source: ModelSource) -> F
 
 
 def _in_process(stack: ExitStack, args: NetworkOptions, source: ModelSource, defaults: Options) -> Forwarder:
-    from bridge.engine.engine import Engine, EngineResources
+    from bridge.engine.engine import EngineResources
     from bridge.engine.local_model import LocalModel
 
-    device = choose_device(_DEVICES[args.use_gpu], wait=args.use_gpu == "wait")
-    precision = cast(Precision, args.precision or "float32")
-    engine = stack.enter_context(Engine(EngineResources(device, args.threads, args.batch_frames, precision)))
-    model = LocalModel(engine, source, defaults)
-    log.info("Running %s in this process, on %s", source.name, engine.device)
+    precision, waits = cast(Precision, args.precision or "float32"), args.use_gpu == "wait"
+    resources = EngineResources(
+        _DEVICES[args.use_gpu], args.threads, args.batch_frames, precision, waits=waits, owns_process=True
+    )
+    model = LocalModel.alone(resources, source, defaults, stack)
+    log.info("Running %s in this process, on %s", source.name, model.device)
     return model

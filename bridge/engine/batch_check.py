@@ -4,20 +4,20 @@ Probing at import tries a few lengths and one size of batch. So each batch that 
 length, padding or size, has its extreme members run again alone. If one differs, the model is batched no more.
 """
 
-import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from bridge.engine.pieces import Piece
-from bridge.engine.scheduler import RunBatch
-from bridge.errors import InputError
+from bridge.errors import InputError, OutOfMemoryError
 from bridge.forward.request import Matrix
 from bridge.frames.tolerance import agree
 
 log = logging.getLogger(__name__)
+
+RunBatch = Callable[[Sequence[Piece]], list[Matrix]]
 
 _PADDED_SIZE = "padded size"
 
@@ -87,6 +87,9 @@ def _bears_padding(run: RunBatch, batch: Sequence[Piece], expected: Matrix, long
     """
     last = batch[-1]
     neighbour = replace(last, features=np.resize(last.features, (longest + longest // 4 + 1, last.features.shape[1])))
-    with contextlib.suppress(InputError):  # the model may take nothing so long
+    try:
         return agree(run([*batch, neighbour])[-2], expected)
-    return True
+    except OutOfMemoryError:
+        raise
+    except InputError:  # the model takes nothing so long
+        return True

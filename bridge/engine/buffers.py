@@ -1,15 +1,15 @@
 """Host memory that a GPU can copy to directly. Pinning is slow, so buffers are reused."""
 
-import ctypes
 import math
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from bridge.model.device import Device, allocate_pinned
+from bridge.model.cuda_driver import HostBuffer
 
 _SMALLEST_BYTES = 1 << 20
 
@@ -17,9 +17,9 @@ _SMALLEST_BYTES = 1 << 20
 class BufferPool:
     """A pool of pinned host buffers. A buffer comes back by itself, when the last view of it is dropped."""
 
-    def __init__(self, device: Device, limit_bytes: int = 2 << 30) -> None:
-        self._device, self._room = device, limit_bytes
-        self._free: list[ctypes.Array[ctypes.c_char]] = []
+    def __init__(self, allocate: Callable[[int], HostBuffer | None], limit_bytes: int = 2 << 30) -> None:
+        self._allocate, self._room = allocate, limit_bytes
+        self._free: list[HostBuffer] = []
         self._lock = threading.Lock()
 
     def take(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any] | None:
@@ -31,7 +31,7 @@ class BufferPool:
             buffer = min(fitting, key=len, default=None)
             if buffer is not None and (len(buffer) <= 4 * size or size > self._room):
                 self._free.remove(buffer)
-            elif size <= self._room and (buffer := allocate_pinned(self._device, size)) is not None:
+            elif size <= self._room and (buffer := self._allocate(size)) is not None:
                 self._room -= size
             else:
                 return None

@@ -1,15 +1,24 @@
-"""A device and its queue, shared by the models loaded on it."""
+"""The devices and their queues, shared by the models loaded on them."""
 
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from bridge.engine.buffers import BufferPool
+from bridge.engine.gpu import Gpu, explain, open_gpus
+from bridge.engine.runner import Runner
 from bridge.engine.scheduler import Scheduler
-from bridge.errors import InputError
+from bridge.errors import DeviceLostError, InputError, error_context
 from bridge.frames.batches import Budget
 from bridge.model.description import Description
-from bridge.model.device import CPU, Device, Precision, choose_device, usable_cores
+from bridge.model.device import CPU, Device, DeviceChoice, NoGpuError, Precision, usable_cores
 from bridge.model.session import Session
+
+log = logging.getLogger(__name__)
+
+WarmUp = Callable[[Runner], object]
 
 _PIECE_FRAMES = 2048
 _PIECE_OUTPUT_BYTES = 16 << 20
@@ -23,8 +32,8 @@ MAX_PIECE_OUTPUT_BYTES = 2 << 30
 class EngineResources:
     """The device, threads and limits that an engine may use."""
 
-    device: Device | str = CPU
-    """A name, such as `auto`, is resolved only when an engine is made."""
+    device: str = "cpu"
+    """As `--device` gives it."""
     threads: int = 1
     """Capped at the usable cores; 0 means all of them."""
     batch_frames: int = 0
@@ -33,39 +42,106 @@ class EngineResources:
     is_shared: bool = False
     max_seconds: float = 0
     """For a shared engine, in place of its usual limits on an utterance's length."""
+    waits: bool = False
+    """Whether to wait for a GPU that is busy."""
+    owns_process: bool = False
+    """Whether nothing else in the process uses a GPU, so that one that is given up may be reset."""
 
     def __post_init__(self) -> None:
+        DeviceChoice.parse(self.device)
         if min(self.threads, self.batch_frames) < 0:
             raise InputError("expected --threads and --batch-frames to be 0 or more")
 
 
 class Engine:
-    """Opens sessions, sizes the work, and owns the scheduler that runs it."""
+    """Places graphs on devices, sizes the work, and owns the scheduler that runs it."""
 
     def __init__(self, resources: EngineResources) -> None:
-        self._resources = resources
-        self.device = choose_device(resources.device) if isinstance(resources.device, str) else resources.device
+        self._resources, self._choice = resources, DeviceChoice.parse(resources.device)
         self.precision = resources.precision
-        if self.precision == "int8" and self.device.optional:
-            self.device = CPU
         self.threads = min(resources.threads or usable_cores(), usable_cores())
-        # With a pool, networks bind their inputs and outputs to it and finish on the device.
-        self.buffers = None if self.device.gpu is None else BufferPool(self.device)
-        # On a GPU, one batch is being copied while another is computed.
-        self.scheduler = Scheduler(self._budget(), workers=2 if self.buffers else 1)
+        self.scheduler = Scheduler()
+        self._changing = threading.Lock()
+        self.gpus = self._open_gpus()
+        if self.precision == ("int8" if self.gpus else "tf32"):
+            right, wrong = ("the CPU", self.gpus[0].device) if self.gpus else ("a GPU", CPU)
+            raise InputError(f"--precision={self.precision} is for {right}, not {wrong}")
 
-    def open_session(self, content: bytes, threads: int = 0) -> Session:
-        """Load a graph. If an optional GPU proves unusable, the engine moves to the CPU."""
-        session = Session(content, self.device, threads or self.threads, tf32=self.precision == "tf32")
-        if session.device != self.device:
-            self.device, self.buffers = session.device, None
-            self.scheduler.budget = self._budget()
-        is_cpu = self.device.gpu is None
-        if self.precision == ("tf32" if is_cpu else "int8"):
-            raise InputError(
-                f"--precision={self.precision} is for {'a GPU' if is_cpu else 'the CPU'}, not {self.device}"
+    def place(self, name: str, content: bytes, warm_up: WarmUp, threads: int = 0) -> dict[Device, Runner]:
+        """Load a graph on each GPU where `warm_up` shows that it runs; with `auto`, failing that, on the CPU."""
+        runners: dict[Device, Runner] = {}
+        failures: list[str] = []
+
+        def on_cpu() -> Runner:
+            with error_context(name):
+                return Runner(Session(content, CPU, threads or self.threads))
+
+        for gpu in self.gpus:
+            try:
+                runners[gpu.device] = self._on_gpu(gpu, name, content, warm_up, threads, on_cpu)
+            except (NoGpuError, DeviceLostError) as error:
+                failures.append(f"{name} cannot run on {gpu.device}: {explain(error)}")
+                if self._choice.gpus and not gpu.is_lost:
+                    raise NoGpuError(failures[-1]) from None
+        if failures and not runners and (self._choice.kind != "auto" or self.precision == "tf32"):
+            raise NoGpuError("; ".join(failures))
+        for failure in failures:
+            log.warning("%s, because %s", "Leaving a GPU out" if runners else "Using the CPU", failure)
+        runners = runners or {CPU: on_cpu()}
+        for device in runners:
+            # On a GPU, one batch is being copied while another is computed.
+            self.scheduler.add_device(device, self._budget(device), workers=1 if device == CPU else 2)
+        return runners
+
+    def release_idle_gpus(self) -> None:
+        """Give up for good the GPUs that no graph has been placed on, so that other jobs can have them."""
+        with self._changing:
+            for gpu in [gpu for gpu in self.gpus if gpu.device not in self.scheduler.lanes]:
+                self.gpus.remove(gpu)
+                gpu.release(is_last_user=self._resources.owns_process)
+
+    def check_gpus(self, *, shrink: bool = False) -> None:
+        """Drop any GPU that has died. With `shrink`, the others give back the memory that they are not using."""
+        with self._changing:
+            for gpu in (gpu for gpu in self.gpus if gpu.device in self.scheduler.lanes):
+                try:
+                    gpu.check(shrink=shrink)
+                except DeviceLostError as error:
+                    self.scheduler.drop_device(gpu.device, error)
+
+    def _open_gpus(self) -> list[Gpu]:
+        resources, is_auto = self._resources, self._choice.kind == "auto"
+        if self._choice.kind == "cpu" or (is_auto and self.precision == "int8"):
+            return []
+        try:
+            return open_gpus(self._choice, wait=resources.waits, owns_process=resources.owns_process)
+        except NoGpuError as error:
+            if not is_auto:
+                raise NoGpuError(f"a GPU was asked for, but {error}") from None
+            log.info("Using the CPU, because %s", error)
+            return []
+
+    def _on_gpu(
+        self, gpu: Gpu, name: str, content: bytes, warm_up: WarmUp, threads: int, on_cpu: Callable[[], Runner]
+    ) -> Runner:
+        with gpu.watching():
+            session = Session(content, gpu.device, threads or self.threads, tf32=self.precision == "tf32")
+        stranded, products = session.count_products()
+        if stranded:
+            problem = (
+                f"{stranded} of its {products} matrix products have no CUDA kernel, as is usual in quantised models"
             )
-        return session
+            if self._choice.kind == "auto" and 2 * stranded >= products:
+                raise NoGpuError(problem)
+            log.warning("%s runs partly on the CPU, so --device cpu may be faster: %s", name, problem)
+        runner = Runner(session, gpu)
+        try:
+            warm_up(runner)
+        except InputError as error:
+            with contextlib.suppress(InputError):  # if the CPU fails too, it is the trial that the model refuses
+                warm_up(on_cpu())
+                raise NoGpuError(str(error)) from None
+        return runner
 
     def piece_frames(self, description: Description) -> int:
         """The most frames in a piece.
@@ -74,12 +150,9 @@ class Engine:
         """
         return int(min(max(_PIECE_OUTPUT_BYTES / _bytes_a_frame(description), 256), _PIECE_FRAMES))
 
-    def window_frames(self, description: Description) -> float:
-        """The frames that one stream may have in flight.
-
-        How far one stream reads ahead. Alone it must fill the batches; on a server, others help.
-        """
-        frames = self.scheduler.budget.frames * (2 if self.buffers else 1)
+    def window_frames(self, description: Description, devices: Sequence[Device]) -> float:
+        """The frames that one stream may have in flight. Alone it must fill the batches; on a server, others help."""
+        frames = sum(lane.full_budget.frames * lane.workers for lane in map(self.scheduler.lanes.__getitem__, devices))
         if self._resources.is_shared:
             return min(frames, _PIECE_OUTPUT_BYTES / _bytes_a_frame(description))
         return frames
@@ -99,8 +172,8 @@ class Engine:
         if (size := piece_frames * _bytes_a_frame(description)) > MAX_PIECE_OUTPUT_BYTES:
             raise InputError(f"it needs {size:.0f} bytes of output at once: expected at most {MAX_PIECE_OUTPUT_BYTES}")
 
-    def _budget(self) -> Budget:
-        if self._resources.batch_frames or self.device.gpu is not None:
+    def _budget(self, device: Device) -> Budget:
+        if self._resources.batch_frames or device != CPU:
             return Budget(self._resources.batch_frames or 16384, padding=0.5)
         # Long utterances keep a core at its peak alone, and there padding is pure loss. Chunks do not.
         return Budget(2048, padding=0.05, solo=400)

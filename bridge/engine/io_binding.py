@@ -1,17 +1,23 @@
-"""The GPU's way to run a batch: the output stays on the device for its log and priors, then comes back once."""
+"""The GPU's way to run a batch: its inputs go up in one copy, and its scores come back, finished, in one."""
 
+import functools
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 from numpy.typing import NDArray
 
 from bridge.engine.buffers import BufferPool
 from bridge.engine.postprocess import TINY, ScoreSteps
-from bridge.importer.graph_builder import GraphBuilder, floats, make_model, tensor
-from bridge.model.session import Session
+from bridge.model.session import DeviceView, Feed, OnDevice, Session
+
+# What CUDA's own allocator gives, and its kernels may count on.
+_ALIGNMENT = 256
+_KEPT_FINISHERS = 16
+
+Arrays = Mapping[str, NDArray[Any]]
+Tables = Mapping[str, OnDevice]
 
 
 class BoundSession:
@@ -19,42 +25,59 @@ class BoundSession:
 
     def __init__(self, session: Session, buffers: BufferPool) -> None:
         self._session, self._buffers = session, buffers
-        self._finishers: dict[tuple[str, bool, bool], Session] = {}
-        self._lock = threading.Lock()
+        self._finisher = functools.lru_cache(_KEPT_FINISHERS)(
+            lambda dtype, steps: Session(_finishing_graph(dtype, steps), session.device)
+        )
+        self._of_thread = threading.local()
 
-    def run(
-        self, names: Sequence[str], feed: Mapping[str, NDArray[Any]], steps: ScoreSteps
-    ) -> tuple[list[NDArray[Any]], bool]:
+    def run(self, names: Sequence[str], feed: Arrays, steps: ScoreSteps) -> tuple[list[NDArray[Any]], bool]:
         """The outputs, the first after `steps` and as float32; and whether that one is in a pooled buffer."""
-        first, *others = self._session.run_on_device(names, {name: self._staged(x) for name, x in feed.items()})
+        first, *others = self._session.run_on_device(names, self._uploaded(feed))
         pooled = self._buffers.take(first.shape, np.float32)
         result = np.empty(first.shape, np.float32) if pooled is None else pooled
         if result.size:
-            priors = np.frombuffer(steps.log_priors or bytes(4), np.float32)
-            inputs: dict[str, Any] = {"x": first, "log_priors": priors, "scale": floats([steps.scale])}
-            self._finisher(first.dtype, steps).run_into("y", result, inputs)
+            self._finisher(first.dtype, steps).run_into({"y": result}, {"x": first})
         return [result, *(other.numpy() for other in others)], pooled is not None
 
-    def _staged(self, x: NDArray[Any]) -> NDArray[Any]:
-        if x.ndim < 2 or (pinned := self._buffers.take(x.shape, x.dtype)) is None:
-            return x
-        pinned[...] = x
-        return pinned
+    def step(self, feed: Arrays, states: Tables, shape: tuple[int, ...]) -> NDArray[np.float32]:
+        """The `output` of a graph for live streams, which has that shape. `states` are changed where they lie."""
+        result = self._host_array(shape, np.float32)
+        next_states = {f"next_{name}": table for name, table in states.items()}
+        self._session.run_into({"output": result, **next_states}, {**self._uploaded(feed), **states})
+        return result
 
-    def _finisher(self, dtype: str, steps: ScoreSteps) -> Session:
-        key = dtype, steps.log, steps.exp
-        with self._lock:
-            if key not in self._finishers:
-                self._finishers[key] = Session(_finishing_graph(*key), self._session.device)
-            return self._finishers[key]
+    def _host_array(self, shape: tuple[int, ...], dtype: type) -> NDArray[Any]:
+        pinned = self._buffers.take(shape, dtype)
+        return np.empty(shape, dtype) if pinned is None else pinned
+
+    def _uploaded(self, feed: Arrays) -> Feed:
+        """`feed`, with what the device reads packed into this thread's buffer there, until its next batch."""
+        offsets, size = {}, 0
+        for name in feed.keys() & self._session.device_inputs:
+            offsets[name], size = size, size + -(-feed[name].nbytes // _ALIGNMENT) * _ALIGNMENT
+        # Only a whole buffer can be copied, so there is one for each power of two.
+        size = 1 << max(size - 1, 0).bit_length()
+        packed, buffers = self._host_array((size,), np.uint8), vars(self._of_thread)
+        for name, offset in offsets.items():
+            packed[offset : offset + feed[name].nbytes] = feed[name].reshape(-1).view(np.uint8)
+        if whole := buffers.get(str(size)):
+            whole.overwrite(packed)
+        else:
+            is_cpu = self._session.device.gpu is None
+            whole = buffers[str(size)] = OnDevice.copy_of(packed.copy() if is_cpu else packed, self._session.device)
+        return {**feed, **{n: DeviceView(whole, at, feed[n].shape, feed[n].dtype) for n, at in offsets.items()}}
 
 
-def _finishing_graph(dtype: str, takes_log: bool, takes_exp: bool) -> bytes:
+def _finishing_graph(dtype: str, steps: ScoreSteps) -> bytes:
+    import onnx
+
+    from bridge.importer.graph_builder import GraphBuilder, floats, make_model, tensor
+
     g = GraphBuilder()
-    x = g.op("Cast", "x", to=onnx.TensorProto.FLOAT)
-    x = g.op("Log", g.op("Add", x, floats(TINY))) if takes_log else x
-    x = g.op("Mul", g.op("Sub", x, "log_priors"), "scale")
-    g.rename(g.op("Exp", x) if takes_exp else x, "y")
+    x = "x" if dtype == "float32" else g.op("Cast", "x", to=onnx.TensorProto.FLOAT)
+    x = g.op("Log", g.op("Add", x, floats(TINY))) if steps.log else x
+    x = g.op("Sub", x, np.frombuffer(steps.log_priors, np.float32)) if steps.log_priors else x
+    x = g.op("Mul", x, floats(steps.scale)) if steps.scale != 1 else x
+    g.rename(g.op("Exp", x) if steps.exp else x, "y")
     element = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-    graph = g.finish([tensor("x", element=element), tensor("log_priors", None), tensor("scale", 1)], [tensor("y")])
-    return bytes(make_model(graph).SerializeToString())
+    return bytes(make_model(g.finish([tensor("x", element=element)], [tensor("y")])).SerializeToString())

@@ -6,15 +6,20 @@ from typing import Protocol
 
 import numpy as np
 
+from bridge.engine.io_binding import Arrays, Tables
 from bridge.engine.local_model import LocalModel
 from bridge.engine.pieces import Piece
 from bridge.engine.postprocess import Postprocessor
+from bridge.engine.runner import Runner
+from bridge.engine.scheduler import Work
+from bridge.engine.stream_states import StateStore, StreamState
 from bridge.errors import InputError
 from bridge.forward.profile import Profile
 from bridge.forward.request import Matrix, Options, Utterance
 from bridge.frames.context import ContextWindow
 from bridge.frames.tolerance import agree
 from bridge.importer.prepare import prepare_stream
+from bridge.model.device import Device
 
 # As in Kaldi's looped decoder, and then rounded up to suit the network.
 _LEAST_STEP_FRAMES = 24
@@ -30,45 +35,55 @@ class NetworkStream(Protocol):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _Step(Piece):
-    state: Matrix
+    rows: tuple[int, int]
+    """Where in its page the state is, and where the next one goes."""
 
 
 class CarriedNetwork:
     """An nnet3 network that carries its state, and gives the scores of Kaldi's looped decoder."""
 
     def __init__(self, model: LocalModel, options: Options, subsampling: int) -> None:
-        self._engine, self._columns, self.subsampling = model.engine, model.description.output_dim, subsampling
+        self._engine, self._description, self.subsampling = model.engine, model.description, subsampling
         content, self.layout = prepare_stream(model.source, subsampling, _LEAST_STEP_FRAMES, self._engine.precision)
-        # A step is too small to share among threads.
-        self._session = self._engine.open_session(content, threads=1)
-        self._postprocessor = Postprocessor.plan(options, model.description, use_device=False)
         self.step_frames = self.layout.step_frames
+        # A step is too small to share among threads.
+        self._runners = self._engine.place(model.name, content, self._warm_up, threads=1)
+        self._states = StateStore(self._runners, self.layout.states)
+        self._postprocessor = Postprocessor.plan(options, model.description, use_device=False)
 
     def start(self, profile: Profile) -> NetworkStream:
-        """A new stream, whose share of the batches is added to `profile`."""
-        return _CarriedStream(self, profile)
+        """A new stream, whose share of the batches is added to `profile`. It stays on the device with the fewest."""
+        devices = list(self._runners)
+        return _CarriedStream(self, self._states.take(self._engine.scheduler.working(devices) or devices), profile)
 
-    def step(self, frames: Matrix, state: Matrix, profile: Profile) -> tuple[Matrix, Matrix]:
-        """One step's scores, and the next state."""
-        piece = _Step(frames, slice(None), None, len(frames), state=state)
-        (future,) = self._engine.scheduler.submit([piece], self._run, self, profile, is_live=True)
-        scores, state = np.split(future.result(), [-len(state)])
-        scores = scores.reshape(-1, self._columns)
-        return np.concatenate(list(self._postprocessor.apply("live", [scores], len(scores)))), state.copy()
+    def step(self, frames: Matrix, state: StreamState, profile: Profile) -> Matrix:
+        """One step's scores."""
+        page, piece = state.page, _Step(frames, slice(None), None, len(frames), rows=state.advance())
 
-    def _run(self, batch: Sequence[Piece]) -> list[Matrix]:
-        steps = [piece for piece in batch if isinstance(piece, _Step)]
-        feed = {
-            "frames": np.stack([step.features for step in steps]),
-            "state": np.stack([step.state for step in steps]),
-        }
-        return list(self._session.run(["output"], feed)[0])
+        def run(device: Device, batch: Sequence[Piece]) -> list[Matrix]:
+            return self._run(self._runners[device], page.tables, batch)
+
+        (future,) = self._engine.scheduler.submit([piece], Work(run, page, (page.device,), is_live=True), profile)
+        scores = future.result()
+        return np.concatenate(list(self._postprocessor.apply("live", [scores], len(scores))))
+
+    def _run(self, runner: Runner, tables: Tables, batch: Sequence[Piece]) -> list[Matrix]:
+        rows = np.array([piece.rows for piece in batch if isinstance(piece, _Step)], np.int64)
+        frames = np.stack([piece.features for piece in batch])
+        feed: Arrays = {"frames": frames, "rows": rows[:, 0].copy(), "next_rows": rows[:, 1:].copy()}
+        shape = len(batch), self.step_frames // self.subsampling, self._description.output_dim
+        return list(runner.step(feed, tables, shape))
+
+    def _warm_up(self, runner: Runner) -> None:
+        frames = np.zeros((self.step_frames, self._description.input_dim + self._description.ivector_dim), np.float32)
+        self._run(
+            runner, runner.zeros(2, self.layout.states), [_Step(frames, slice(None), None, len(frames), rows=(0, 1))]
+        )
 
 
 class _CarriedStream:
-    def __init__(self, network: CarriedNetwork, profile: Profile) -> None:
-        self._network, self._profile, layout = network, profile, network.layout
-        self._state: Matrix = np.zeros(layout.state_size, np.float32)
+    def __init__(self, network: CarriedNetwork, state: StreamState, profile: Profile) -> None:
+        self._network, self._state, self._profile, layout = network, state, profile, network.layout
         self._time = -layout.warm_up_steps * layout.step_frames  # of the next step's first output
         self._held: Matrix | None = None
         self._count = 0
@@ -90,7 +105,7 @@ class _CarriedStream:
                     [rows, np.where(is_new[:, None], ivector, ivector if self._ivector is None else self._ivector)]
                 )
                 self._ivector = ivector
-            output, self._state = self._network.step(rows, self._state, self._profile)
+            output = self._network.step(rows, self._state, self._profile)
             if self._time >= 0:
                 scores.append(output[: -((self._time - self._count) // self._network.subsampling)])
             self._time += step

@@ -6,16 +6,18 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
-from bridge.engine.engine import Engine
+from bridge.engine.engine import Engine, EngineResources
 from bridge.engine.network import OnnxNetwork
 from bridge.engine.pieces import Piece, cut, frame_count
-from bridge.engine.postprocess import Postprocessor
-from bridge.engine.validate import check_utterance
+from bridge.engine.postprocess import Postprocessor, ScoreSteps
+from bridge.engine.scheduler import Work
+from bridge.engine.validate import check_utterance, is_finite
 from bridge.errors import InputError, error_context
 from bridge.forward.profile import Profile
 from bridge.forward.request import Forwarder, Matrix, Options, Output, OutputStream, Utterance, chain_blocks
@@ -55,8 +57,31 @@ class LocalModel(Forwarder):
         self.subsampling = (defaults and defaults.frame_subsampling_factor) or 1
         self._networks: dict[ModelSource, OnnxNetwork] = {}
         self._loading = threading.Lock()
-        self.description = self._network(defaults or Options())[0].description
+        self.network = self._network(defaults or Options())[0]
+        """The graph for the default options."""
+        self.description = self.network.description
         self.sample_rate = self.description.sample_rate
+
+    @classmethod
+    def alone(cls, resources: EngineResources, source: ModelSource, defaults: Options, stack: ExitStack) -> Self:
+        """One with an engine of its own, which lasts as long as `stack`."""
+        model = cls(stack.enter_context(Engine(resources)), source, defaults)
+        model.engine.release_idle_gpus()
+        return model
+
+    @property
+    def device(self) -> str:
+        """Where it runs: `cpu`, or the GPUs that have not failed, with commas."""
+        return ",".join(map(str, self.engine.scheduler.working(self.network.devices)))
+
+    def try_out(self) -> None:
+        """Run a trial input, outside the queues and their counts. Refuse an output that is not finite."""
+        network, trial = self.network, self.network.trial()
+        piece = next(cut(trial, self.description, Options(), 1, len(trial.features)))
+        for device in self.engine.scheduler.working(network.devices):
+            (output,) = network.run(self.description.signature.output, ScoreSteps(), device, [piece])
+            if not (output.size and is_finite(output)):
+                raise InputError(f"{self.name} gives NaN, inf or nothing for a trial input")
 
     def stream(self, utterances: Iterable[Utterance], options: Options, profile: Profile) -> OutputStream:
         """Each utterance's output, in order.
@@ -68,7 +93,7 @@ class LocalModel(Forwarder):
         queued = (
             part for utterance in utterances for part in self._queue(utterance, network, step, postprocessor, profile)
         )
-        window = self.engine.window_frames(network.description)
+        window = self.engine.window_frames(network.description, network.devices)
         with closing(read_ahead(queued, lambda part: part.frames, window, _Part.cancel)) as parts:
             for part in parts:
                 first = part.result()
@@ -101,15 +126,14 @@ class LocalModel(Forwarder):
         """
         engine, description = self.engine, network.description
         run = functools.partial(network.run, postprocessor.output, postprocessor.on_device)
+        work = Work(run, (network, postprocessor.output, postprocessor.on_device), network.devices, is_live)
         rows = -(-len(utterance.features) // (description.subsampling * step)) if description.context else None
         with error_context(f"utterance {utterance.key}"):
             check_utterance(utterance, postprocessor.options, description, self.name)
             longest = engine.piece_frames(description)
             for pieces in _runs(cut(utterance, description, postprocessor.options, step, longest), longest):
                 engine.check_length(description, frame_count(utterance), pieces[0].frames)
-                futures = engine.scheduler.submit(
-                    pieces, run, (network, postprocessor.output, postprocessor.on_device), profile, is_live=is_live
-                )
+                futures = engine.scheduler.submit(pieces, work, profile)
                 yield _Part(utterance.key, sum(piece.frames for piece in pieces), futures, rows)
 
     def _network(self, options: Options) -> tuple[OnnxNetwork, int]:

@@ -89,7 +89,8 @@ class StreamLayout:
     """A step's first input frame is this much later than its first output."""
     warm_up_steps: int
     """The steps before time 0 that fill the state, and whose outputs mean nothing."""
-    state_size: int
+    states: Mapping[str, tuple[int, int]]
+    """The shape of a stream's row in each table of states."""
 
 
 @dataclass(frozen=True)

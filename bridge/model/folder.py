@@ -25,6 +25,8 @@ _OTHER_PARTS = (
     *("cmvn_opts", "delta_opts", "splice_opts", "online_cmvn", "online_cmvn_opts"),
     *("global_cmvn.stats", "global_cmvn_stats.mat", "final.ie.id", "final.mat", "tree", "phones.txt"),
 )
+_FLAT_PARTS = ("*.fst", "*.int", "*.conf", "words.txt", "ctc.json")
+_SUBFOLDERS = ("am", "conf", "graph", "phones", "ivector", "ivector_extractor", "rescore")
 
 
 @dataclass
@@ -154,6 +156,13 @@ class ModelFolder:
         return [self.network, *(self.path / name for name in names)]
 
     @property
+    def decoding_parts(self) -> list[Path]:
+        """Its `parts`, and those of its front end, graph and language models."""
+        beside = [path for pattern in _FLAT_PARTS for path in self.path.glob(pattern)]
+        below = [path for name in _SUBFOLDERS for path in files_in(self.path / name)]
+        return [*self.parts, *filter(None, [self.tokens]), *beside, *below]
+
+    @property
     def transform(self) -> Path | None:
         """The feature transform."""
         return self.file(_TRANSFORM)
@@ -200,6 +209,11 @@ class ModelFiles:
     def subsampling(self) -> int:
         """What the model's folder records; 0 if nothing."""
         return self.folder.subsampling if self.folder else 0
+
+
+def files_in(folder: Path) -> list[Path]:
+    """What a graph's or an extractor's folder holds, if it exists."""
+    return [*folder.glob("*"), *folder.glob("phones/*")]
 
 
 def _has_network(path: Path) -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -11,19 +11,23 @@ from bridge.forward.profile import Profile
 from bridge.forward.request import Matrix, Options, Output, Utterance
 from bridge.kaldi.text import to_bytes, to_text
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
+from bridge.rpc.model_key import ModelKey
 from bridge.rpc.shared_memory import SLOT_BYTES, Sender
 from bridge.rpc.transport import BLOCK_BYTES, MAX_KEY_BYTES, MAX_MESSAGE_BYTES, MAX_UTTERANCE_BYTES
+
+Response = TypeVar("Response", pb.StreamResponse, pb.LiveResponse)
 
 # For less than this, a message is as quick as a slot.
 _LEAST_SHARED_BYTES = 1 << 16
 
 
-def encode_setup(model: pb.Model, options: Options) -> pb.Setup:
+def encode_setup(model: ModelKey, options: Options) -> pb.Setup:
     """The first message of a call. Its fields have the names of the options."""
     fields: dict[str, Any] = vars(options) | {
         "log_priors": () if options.log_priors is None else options.log_priors.tolist()
     }
-    return pb.Setup(model_id=model.id, precision=model.precision, **fields)
+    fields["frame_subsampling_factor"] = options.frame_subsampling_factor or None
+    return pb.Setup(model_name=model.name, model_id=model.id, precision=model.precision, **fields)
 
 
 def decode_options(setup: pb.Setup) -> Options:
@@ -130,6 +134,14 @@ def encode_output(output: Output, sender: Sender | None) -> Iterator[pb.StreamRe
         if not sender:
             block.rows.data = rows.tobytes()
         yield response
+
+
+def introduced(responses: Iterator[Response], model: pb.Model) -> Iterator[Response]:
+    """`responses`, of which the first says which model gives them."""
+    for first in responses:
+        first.model.CopyFrom(model)
+        yield first
+        yield from responses
 
 
 def _refilled(blocks: Iterable[Matrix], take: Callable[[], Matrix]) -> Iterator[Matrix]:

@@ -7,26 +7,23 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Literal
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from bridge.engine.engine import Engine
-from bridge.engine.local_model import LocalModel
-from bridge.forward.request import Options
-from bridge.model.folder import ModelFiles, ModelFolder
-from bridge.model.source import ModelSource, open_source
+from bridge.errors import DeviceLostError
 from bridge.rpc.address import Address, TcpAddress
 from bridge.rpc.generated.kaldi_bridge_pb2_grpc import add_BridgeServicer_to_server
 from bridge.rpc.transport import MAX_STREAMS, SERVER_OPTIONS, SERVICE_NAME
 from bridge.server.auth import Access, OwnerCheck, TokenCheck
 from bridge.server.listener import bind, claim, wait_until_closed
+from bridge.server.registry import Registry
 from bridge.server.service import Service
-from bridge.server.speech import Speech
 
 log = logging.getLogger(__name__)
 
@@ -45,12 +42,19 @@ class RunningServer:
     _server: grpc.Server
     _health: health.HealthServicer
     _claim: contextlib.ExitStack
+    _is_draining: bool = False
+
+    @property
+    def state(self) -> Literal["serving", "draining", "failed"]:
+        """It has failed if a model has no working device left."""
+        return "failed" if self.service.registry.failure else "draining" if self._is_draining else "serving"
 
     def stop(self, grace: float) -> threading.Event:
         """Take no more calls, and cut off those still open after `grace` seconds. The event marks the end.
 
         The address is given up at once, so that a successor can start while this one drains.
         """
+        self._is_draining = True
         self._health.enter_graceful_shutdown()
         stopped = self._server.stop(grace)
         wait_until_closed(self.address)
@@ -58,40 +62,21 @@ class RunningServer:
         return stopped
 
 
-def open_models(
-    models: Iterable[str], transform: str | None, stack: contextlib.ExitStack
-) -> tuple[dict[ModelSource, Options], dict[ModelSource, ModelFolder]]:
-    """Each model's source, open as long as `stack`, with its folder's default options; and that folder."""
-    sources, folders = {}, {}
-    for model in models:
-        files = ModelFiles.find(model, transform)
-        source = stack.enter_context(open_source(files.network, files.transform))
-        if source.network.format == "nnet3":  # a request for another subsampling has it read again
-            source.network.keep_copy(stack)
-        sources[source] = Options(frame_subsampling_factor=files.subsampling)
-        if files.folder:
-            folders[source] = files.folder
-    return sources, folders
-
-
 @contextlib.contextmanager
 def serving(
-    engine: Engine,
-    sources: Mapping[ModelSource, Options],
+    registry: Registry,
     address: Address,
     access: Access | None = None,
     log_level: int = logging.DEBUG,
-    speech: Speech | None = None,
+    most_live_streams: int = 0,
 ) -> Iterator[RunningServer]:
-    """Load each model for its default options, then serve until the block ends."""
+    """Load the models, then serve until the block ends."""
     access = access or Access()
     _allow_descriptors()
-    with contextlib.ExitStack() as claimed:
-        claimed.enter_context(claim(address))
-        models = [LocalModel(engine, source, defaults) for source, defaults in sources.items()]
-        if speech:
-            speech.add(models)
-        service = Service(engine, models, log_level, speech)
+    with contextlib.ExitStack() as stack:
+        (claimed := stack.enter_context(contextlib.ExitStack())).enter_context(claim(address))
+        stack.enter_context(registry.loaded())
+        service = Service(registry, log_level, most_live_streams)
         owner_check = OwnerCheck(service.count_error)
         checks: list[grpc.ServerInterceptor] = [TokenCheck(access.token, service.count_error)] if access.token else []
         server = grpc.server(
@@ -111,29 +96,49 @@ def serving(
             owner_check.port = running.address.port
         server.start()
         try:
-            for model in models:
-                log.info("Serving %s on %s, in %s, at %s", model.name, engine.device, engine.precision, running.address)
+            for m in registry.describe():
+                log.info(
+                    "Serving %s on %s, in %s, at %s, as %s", m.files, m.device, m.precision, running.address, m.name
+                )
             yield running
         finally:
             health_service.enter_graceful_shutdown()
             server.stop(None).wait()
 
 
-def serve_until_signalled(server: RunningServer, drain_seconds: float, announce: Callable[[Address], None]) -> None:
-    """`announce` the address for clients, and serve. The first signal drains, and a second ends the drain."""
+def note_hangups() -> list[int]:
+    """A list that gains an item for each SIGHUP from now on."""
+    hangups: list[int] = []
+    signal.signal(signal.SIGHUP, lambda received, _: hangups.append(received))
+    return hangups
+
+
+def serve_until_signalled(
+    server: RunningServer, drain_seconds: float, announce: Callable[[Address], None], hangups: list[int]
+) -> None:
+    """`announce` the address for clients, and serve, reloading on `hangups`.
+
+    The first other signal drains, as does the loss of a model's last device. A second ends the drain.
+    """
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda received, _: signals.append(received))
     announce(_for_clients(server.address))
+    registry = server.service.registry
     # A signal that lands on another thread is handled only when this one wakes.
-    while not signals:
-        time.sleep(0.1)
+    while not signals and not registry.failure:
+        if hangups:
+            hangups.clear()
+            registry.request_reload()
+        time.sleep(0.05)
     log.info("Draining %d open streams, for at most %g s", server.service.status().open_streams, drain_seconds)
     stopped = server.stop(drain_seconds)
     while len(signals) < 2 and not stopped.wait(0.1):
         pass
     status = server.service.status()
     log.info("Stopped, after %d utterances and %d frames", status.utterances, status.frames)
+    if registry.failure:
+        raise DeviceLostError(registry.failure)
 
 
 def _for_clients(address: Address) -> Address:

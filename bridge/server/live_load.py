@@ -24,14 +24,9 @@ class LiveLoad:
         """`most_streams`, unless it is 0, is a limit in place of the measured one."""
         self._cores, self._most_streams = cores, most_streams
         self._lock = threading.Lock()
-        self.streams, self.audio_seconds = 0, 0.0
+        self.streams = 0
         self._recent_cost = self._recent_audio = self._busy_cores = 0.0
         self._clocks = time.monotonic(), time.process_time()
-
-    def count_audio(self, seconds: float) -> None:
-        """Note audio that has been recognised, from a stream or a file."""
-        with self._lock:
-            self.audio_seconds += seconds
 
     def count_cost(self, seconds: float, processor_seconds: float) -> None:
         """Note what some seconds of a stream took."""

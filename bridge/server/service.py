@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import TypeVar
@@ -12,18 +12,19 @@ from typing import TypeVar
 import grpc
 
 from bridge import __version__
-from bridge.engine.engine import Engine
 from bridge.engine.local_model import LocalModel
 from bridge.engine.pieces import duration_frames
-from bridge.errors import BridgeError, InputError, UnknownModelError, error_context
+from bridge.errors import BridgeError, InputError, error_context
 from bridge.forward.profile import Profile
 from bridge.forward.request import OutputStream, Utterance
 from bridge.kaldi.text import to_text
 from bridge.rpc import codec, shared_memory
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
 from bridge.rpc.generated.kaldi_bridge_pb2_grpc import BridgeServicer
+from bridge.rpc.model_key import ModelKey
 from bridge.rpc.transport import MAX_MESSAGE_BYTES, MAX_STREAMS, printable, status_code
 from bridge.server.admission import STALL_SECONDS, FeatureMemory, Watchdog, without_stalls
+from bridge.server.registry import Lease, Registry
 from bridge.server.speech import Speech
 
 log = logging.getLogger(__name__)
@@ -32,18 +33,15 @@ Request = TypeVar("Request", pb.StreamRequest, pb.LiveRequest)
 
 
 class Service(BridgeServicer):
-    """The gRPC service. It takes arrays and model ids, never file names."""
+    """The gRPC service. It takes arrays and the names or ids of models, never file names."""
 
-    def __init__(
-        self, engine: Engine, models: Sequence[LocalModel], log_level: int, speech: Speech | None = None
-    ) -> None:
-        """Serve `models`. Each stream's end is logged at `log_level`."""
-        self._engine, self._log_level = engine, log_level
-        self._models = {model.model_id: model for model in models}
-        self._speech = speech or Speech(engine)
+    def __init__(self, registry: Registry, log_level: int, most_live_streams: int) -> None:
+        """Each stream's end is logged at `log_level`."""
+        self.registry, self._engine, self._log_level = registry, registry.engine, log_level
+        self._speech = Speech(registry, most_live_streams)
         self._memory = FeatureMemory()
         self._lock = threading.Lock()
-        self._open_streams = self._utterances = self._frames = 0
+        self._open_streams = 0
         self._errors: Counter[str] = Counter()
         self._started = time.monotonic()
 
@@ -54,34 +52,47 @@ class Service(BridgeServicer):
 
     def status(self) -> pb.StatusResponse:
         """The models, the device and the load."""
-        engine = self._engine
+        engine, models = self._engine, self.registry.describe()
+        devices = [
+            pb.Device(
+                name=str(device), batches=lane.batches, batch_frames=int(lane.budget.frames), failure=lane.failure
+            )
+            for device, lane in list(engine.scheduler.lanes.items())
+        ]
         with self._lock:
             return pb.StatusResponse(
                 version=__version__,
-                device=str(engine.device),
+                device=",".join(device.name for device in devices if not device.failure),
+                devices=devices,
                 threads=engine.threads,
-                models=[_describe(model, engine.precision, self._speech) for model in self._models.values()],
+                models=models,
                 uptime_seconds=time.monotonic() - self._started,
                 open_streams=self._open_streams,
                 waiting_frames=engine.scheduler.waiting_frames,
-                utterances=self._utterances,
-                frames=self._frames,
+                utterances=sum(model.usage.utterances for model in models),
+                frames=sum(model.usage.frames for model in models),
                 errors=self._errors,
                 live_streams=self._speech.load.streams,
-                audio_seconds=self._speech.load.audio_seconds,
+                audio_seconds=sum(model.usage.audio_seconds for model in models),
                 profile=codec.encode_profile(engine.scheduler.totals),
             )
 
     def Status(self, request: pb.StatusRequest, context: grpc.ServicerContext) -> pb.StatusResponse:
+        if failure := self.registry.failure:
+            context.abort(grpc.StatusCode.UNAVAILABLE, failure)
         return self.status()
 
     def Forward(self, request: pb.ForwardRequest, context: grpc.ServicerContext) -> pb.ForwardResponse:
-        with self._call(context), self._memory.utterance(context.is_active) as hold:
+        with (
+            self._call(context),
+            self._memory.utterance(context.is_active) as hold,
+            self.registry.lease(_key(request.setup)) as lease,
+        ):
             hold(request.ByteSize())
             features, ivectors = codec.decode_matrix(request.features), codec.decode_ivectors(request)
             utterance = Utterance("input", features, ivectors, request.sample_rate)
-            response = pb.ForwardResponse()
-            with closing(self._stream(request.setup, [utterance], Profile())) as outputs:
+            response = pb.ForwardResponse(model=lease.info)
+            with closing(self._stream(lease, request.setup, [utterance], Profile())) as outputs:
                 for output in outputs:
                     if 4 * output.shape[0] * output.shape[1] > MAX_MESSAGE_BYTES:
                         raise InputError(f"the reply would be over {MAX_MESSAGE_BYTES} bytes: use ForwardStream")
@@ -99,10 +110,11 @@ class Service(BridgeServicer):
                     sender = stack.enter_context(shared_memory.Sender(context.is_active))
                 yield pb.StreamResponse(shared_memory=sender.offer if sender else pb.SharedMemory())
                 sender = sender if _next(requests, "uses_shared_memory").uses_shared_memory else None
-            profile, count, utterances = Profile(), 0, self._receive(self._find(setup), requests, context)
-            for output in stack.enter_context(closing(self._stream(setup, utterances, profile))):
-                start, count = time.thread_time(), count + 1
-                yield from codec.encode_output(output, sender)
+            lease = stack.enter_context(self.registry.lease(_key(setup)))
+            profile, count, utterances = Profile(), 0, self._receive(lease.served.model, requests, context)
+            for output in stack.enter_context(closing(self._stream(lease, setup, utterances, profile))):
+                start, count, responses = time.thread_time(), count + 1, codec.encode_output(output, sender)
+                yield from codec.introduced(responses, lease.info) if count == 1 else responses
                 profile.transfer_seconds += time.thread_time() - start
             if setup.wants_profile:
                 yield pb.StreamResponse(profile=codec.encode_profile(profile))
@@ -118,7 +130,8 @@ class Service(BridgeServicer):
         with self._call(context):
             parts = without_stalls(requests, context.cancel)
             first = next(parts, pb.RecognizeRequest())
-            return self._speech.recognize(self._find(pb.Setup(model_id=first.model_id)), first, parts, context)
+            with self.registry.lease(ModelKey(first.model_name, first.model_id), for_words=True) as lease:
+                return self._speech.recognize(lease, first, parts, context)
 
     def RecognizeStream(
         self, requests: Iterator[pb.LiveRequest], context: grpc.ServicerContext
@@ -126,8 +139,8 @@ class Service(BridgeServicer):
         with self._call(context), Watchdog(context.cancel) as watchdog:
             config = _checked(next(requests, pb.LiveRequest()), "config").config
             packets = (_checked(request, "audio").audio for request in requests)
-            model = self._find(pb.Setup(model_id=config.model_id))
-            yield from self._speech.recognize_live(model, config, packets, watchdog)
+            with self.registry.lease(ModelKey(config.model_name, config.model_id), for_words=True) as lease:
+                yield from codec.introduced(self._speech.recognize_live(lease, config, packets, watchdog), lease.info)
 
     def _receive(
         self, model: LocalModel, requests: Iterator[pb.StreamRequest], context: grpc.ServicerContext
@@ -151,22 +164,11 @@ class Service(BridgeServicer):
             with self._memory.utterance(context.is_active) as hold:
                 yield codec.decode_utterance(held(first), map(held, without_stalls(blocks, end_stalled)))
 
-    def _stream(self, setup: pb.Setup, utterances: Iterable[Utterance], profile: Profile) -> OutputStream:
-        with closing(self._find(setup).stream(utterances, codec.decode_options(setup), profile)) as outputs:
+    def _stream(self, lease: Lease, setup: pb.Setup, utterances: Iterable[Utterance], profile: Profile) -> OutputStream:
+        with closing(lease.served.model.stream(utterances, codec.decode_options(setup), profile)) as outputs:
             for output in outputs:
                 yield output
-                with self._lock:
-                    self._utterances += 1
-                    self._frames += output.shape[0]
-
-    def _find(self, setup: pb.Setup) -> LocalModel:
-        if setup.precision not in ("", self._engine.precision):
-            raise UnknownModelError(f"this server runs at {self._engine.precision}, not {setup.precision[:20]}")
-        if not setup.model_id and len(self._models) == 1:
-            return next(iter(self._models.values()))
-        if setup.model_id not in self._models:
-            raise UnknownModelError(f"no model has the id {setup.model_id[:200]!r}: Status lists the ids")
-        return self._models[setup.model_id]
+                self.registry.count(lease.info.name, utterances=1, frames=output.shape[0])
 
     @contextmanager
     def _call(self, context: grpc.ServicerContext) -> Iterator[None]:
@@ -206,17 +208,5 @@ def _checked(request: Request, field: str) -> Request:
     return request
 
 
-def _describe(model: LocalModel, precision: str, speech: Speech) -> pb.Model:
-    description = model.description
-    return pb.Model(
-        id=model.model_id,
-        name=printable(model.name),
-        precision=precision,
-        input_dim=description.input_dim,
-        output_dim=description.output_dim,
-        ivector_dim=description.ivector_dim,
-        sample_rate=description.sample_rate,
-        frame_subsampling_factor=model.subsampling,
-        recognizes=model in speech.files,
-        recognizes_live=model in speech.live,
-    )
+def _key(setup: pb.Setup) -> ModelKey:
+    return ModelKey(setup.model_name, setup.model_id, setup.precision)

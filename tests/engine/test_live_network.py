@@ -1,5 +1,6 @@
 """A stream's scores, against those of the whole utterance."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -98,6 +99,20 @@ def random_network(seed):
 def test_random_networks_carry_their_state(load, seed):
     factor = [1, 3, 2, 3][seed % 4]
     assert_streams_as_kaldi_computes(load(path := random_network(seed), factor), path, factor)
+
+
+def test_streams_keep_their_own_states_and_leave_none_behind(load):
+    network, table = live_network(load(random_network(0)), Options(), 1), random_table([60] * 70, 4)
+    ivector = np.ones((1, 3), np.float32)
+    alone = {key: streamed(network, x, 60, lambda _: ivector) for key, x in table.items()}
+    streams = {key: network.start(Profile()) for key in table}
+
+    def push(key, rows, is_last):
+        return streams[key].push(table[key][rows], ivector, is_last=is_last)
+
+    with ThreadPoolExecutor(8) as pool:
+        halves = [list(pool.map(push, table, [rows] * 70, [bool(rows.start)] * 70)) for rows in np.s_[:50, 50:]]
+    assert_same({key: np.concatenate(a + b) for key, a, b in zip(table, *halves, strict=True)}, alone, 1e-5)
 
 
 def test_changing_ivectors_give_the_scores_of_kaldis_looped_decoder(load):

@@ -7,10 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bridge.engine.pieces import Piece
-from bridge.engine.scheduler import Scheduler
-from bridge.errors import InputError, OutOfMemoryError
+from bridge.engine.scheduler import Scheduler, Work
+from bridge.errors import DeviceLostError, InputError, OutOfMemoryError
 from bridge.forward.profile import Profile
 from bridge.frames.batches import Budget, next_batch, sorted_batches
+from bridge.model.device import CPU, Device
 from bridge.read_ahead import read_ahead
 
 from support import wait_for
@@ -43,18 +44,29 @@ def pieces(count):
     return [Piece(np.full((2, 1), i, np.float32), slice(None), None, 2) for i in range(count)]
 
 
+def scheduler_with(budget, devices=(CPU,)):
+    scheduler = Scheduler()
+    for device in devices:
+        scheduler.add_device(device, budget)
+    return scheduler
+
+
+def submit(scheduler, pieces, run, group="group"):
+    return scheduler.submit(pieces, Work(run, group, tuple(scheduler.lanes)), Profile())
+
+
 def test_a_bad_piece_fails_alone_and_a_cancelled_one_never_runs():
     gate, batches = threading.Event(), []
 
-    def run(batch):
+    def run(_, batch):
         gate.wait()
         batches.append([int(piece.features[0, 0]) for piece in batch])
         if 3 in batches[-1]:
             raise InputError("three")
         return [piece.features for piece in batch]
 
-    scheduler, (first, *rest) = Scheduler(Budget(100)), pieces(6)
-    futures = scheduler.submit([first], run, "first", Profile()) + scheduler.submit(rest, run, "rest", Profile())
+    scheduler, (first, *rest) = scheduler_with(Budget(100)), pieces(6)
+    futures = submit(scheduler, [first], run, "first") + submit(scheduler, rest, run, "rest")
     futures[5].cancel()
     gate.set()
     assert [futures[i].result()[0, 0] for i in (0, 1, 2, 4)] == [0, 1, 2, 4]
@@ -64,20 +76,51 @@ def test_a_bad_piece_fails_alone_and_a_cancelled_one_never_runs():
     assert batches[:2] == [[0], [1, 2, 3, 4]]
 
 
-def test_the_budget_backs_off_when_memory_runs_out():
-    failures = []
+def test_the_budget_backs_off_when_memory_runs_out_and_grows_back():
+    failures, room = [], [5]
 
-    def run(batch):
-        if len(batch) > 5:
+    def run(_, batch):
+        if len(batch) > room[0]:
             failures.append(len(batch))
             raise OutOfMemoryError("too many")
         return [piece.features for piece in batch]
 
-    scheduler = Scheduler(Budget(32))
-    futures = scheduler.submit(pieces(100), run, "group", Profile())
-    assert [future.result()[0, 0] for future in futures] == list(range(100))
+    scheduler = scheduler_with(Budget(32))
+    assert [future.result()[0, 0] for future in submit(scheduler, pieces(60), run)] == list(range(60))
+    assert (failures, scheduler.lanes[CPU].budget.frames) == ([16, 8], 8)
+    submit(scheduler, pieces(1000), run)[-1].result()
+    assert len(failures) <= 2 + 4  # it tries again ever more rarely
+    room[0] = 16
+    submit(scheduler, pieces(4000), run)[-1].result()
     scheduler.close()
-    assert (failures, scheduler.budget.frames) == ([16, 8, 8], 8)
+    assert scheduler.lanes[CPU].budget.frames == 32
+
+
+def test_work_goes_to_the_free_device_and_leaves_a_dead_one():
+    gate, dead, used = threading.Event(), set(), []
+
+    def run(device, batch):
+        used.append(device.gpu)
+        if device.gpu in dead:
+            raise DeviceLostError(f"{device} has failed")
+        if len(used) == 1:
+            gate.wait()
+        return [piece.features for piece in batch]
+
+    scheduler = scheduler_with(Budget(2), [Device(0), Device(1)])
+    held, *others = submit(scheduler, pieces(1), run) + (wait_for(lambda: used) or submit(scheduler, pieces(4), run))
+    others[-1].result()
+    gate.set()
+    held.result()
+    assert used == [0, 1, 1, 1, 1]
+    dead.add(0)
+    assert [submit(scheduler, [piece], run)[0].result()[0, 0] for piece in pieces(5)] == list(range(5))
+    assert used[5:].count(0) == 1
+    dead.add(1)
+    with pytest.raises(DeviceLostError):
+        submit(scheduler, pieces(3), run)[-1].result()
+    scheduler.close()
+    assert scheduler.waiting_frames == 0
 
 
 def test_reading_ahead_is_bounded_and_what_was_drawn_is_discarded():

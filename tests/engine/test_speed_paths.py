@@ -1,10 +1,13 @@
 """The fast paths give the same results as the plain ones. Their speed is the benchmark's business."""
 
+import ctypes
 import gc
 import os
 import re
 import time
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +16,8 @@ from bridge.api import Client, Options, Utterance
 from bridge.engine.buffers import BufferPool
 from bridge.engine.engine import Engine, EngineResources
 from bridge.engine.local_model import LocalModel
-from bridge.model import device
+from bridge.engine.runner import Runner
+from bridge.model.device import CPU
 from bridge.model.source import open_source
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
 from bridge.rpc.shared_memory import Receiver
@@ -131,18 +135,25 @@ def test_a_remembered_digest_follows_the_content():
         assert changed.model_id != first.model_id
 
 
+def pool_of(size):
+    return BufferPool(lambda size: (ctypes.c_char * size)(), size)
+
+
 @pytest.mark.parametrize("pool_bytes", [0, 1 << 30])
-def test_the_gpus_path_on_the_cpu(pool_bytes, caplog):
-    """Bound inputs and outputs, pooled buffers, and the log and priors as a graph."""
-    utterances = [Utterance(key, x) for key, x in random_table([1, 30, 31, 5000, 29], 6).items()]
+@pytest.mark.parametrize("kind", ["nnet1", "nnet3"])
+def test_the_gpus_path_on_the_cpu(pool_bytes, kind):
+    """Packed and bound inputs, pooled buffers, and the log and priors as a graph. The mock GPU gives no numbers."""
+    config = "input-node name=input dim=6\ninput-node name=ivector dim=3\noutput-node name=output input=s\n"
+    config += layer("a", "Affine", "Append(Offset(input, -2), ReplaceIndex(ivector, t, 0))", "input-dim=9 output-dim=5")
+    path = dnn("net") if kind == "nnet1" else nnet3("net", config + layer("s", "Softmax", "a", "dim=5"))
+    table = random_table([1, 30, 31, 5000, 29], 6)
+    utterances = [Utterance(key, x, x[0, :3] if kind == "nnet3" else None) for key, x in table.items()]
     priors = np.log(np.arange(1, 6, dtype=np.float32))
-    with (
-        open_source(dnn("net")) as source,
-        Engine(EngineResources()) as plain,
-        Engine(EngineResources(batch_frames=9999)) as bound,
-    ):
-        bound.buffers = BufferPool(device.CPU, pool_bytes)
-        models = [LocalModel(engine, source) for engine in (bound, plain)]
+    with open_source(path) as source, Engine(EngineResources(batch_frames=9999)) as engine:
+        bound, _ = models = [LocalModel(engine, source) for _ in range(2)]
+        runners = bound.network._runners
+        runners[CPU] = Runner(runners[CPU].session, SimpleNamespace(buffers=pool_of(pool_bytes), watching=nullcontext))
+        assert [model.network.is_bound for model in models] == [True, False]
         for options in (
             Options(),
             Options(apply_log=True, log_priors=priors, acoustic_scale=0.5),
@@ -150,55 +161,16 @@ def test_the_gpus_path_on_the_cpu(pool_bytes, caplog):
             Options(apply_log=True, pool="max", pool_stride=7),
         ):
             assert_same(*(dict(model.forward(utterances, options)) for model in models), 1e-5)
-    assert "without I/O binding" not in caplog.text
 
 
 def test_a_buffer_returns_with_its_last_view():
-    pool = BufferPool(device.CPU, 1 << 20)
+    pool = pool_of(1 << 20)
     view = pool.take((4, 5), np.float32)[1:].T
     assert pool.take((1,), np.float32) is None
     address = view.base.ctypes.data
     del view
     gc.collect()
     assert pool.take((9,), np.int64).ctypes.data == address
-
-
-class BusyDriver:
-    """Two GPUs in exclusive mode, of which the second becomes free."""
-
-    def __init__(self):
-        self.refusals = 5
-
-    def cuDeviceGetCount(self, count):
-        count._obj.value = 2
-
-    def cuDeviceGet(self, handle, index):
-        pass
-
-    def cuDevicePrimaryCtxRetain(self, context, handle):
-        self.refusals -= 1
-        context._obj.value = 1
-        return int(self.refusals >= 0)
-
-
-def test_waiting_for_a_busy_gpu(monkeypatch):
-    driver = BusyDriver()
-    monkeypatch.setattr(device, "cuda_driver", lambda: driver)
-    monkeypatch.setattr(device, "_RETRY_SECONDS", 0)
-    with pytest.raises(device.NoGpuError, match="busy"):
-        device.choose_device("cuda")
-    assert str(device.choose_device("cuda", wait=True)) == "cuda:1"
-    with pytest.raises(device.NoGpuError, match="no cuda:2"):
-        device.choose_device("cuda:2")
-
-
-def test_onnxruntime_may_not_fall_back_to_the_cpu_unasked():
-    with open_source(dnn("net")) as source:
-        with Engine(EngineResources(device.Device(0))) as engine, pytest.raises(device.NoGpuError):
-            LocalModel(engine, source)
-        with Engine(EngineResources(device.Device(0, optional=True))) as engine:
-            LocalModel(engine, source)
-            assert str(engine.device) == "cpu"
 
 
 def test_an_hour_passes_through_a_server():

@@ -256,4 +256,4 @@ def test_a_model_that_cannot_stream_still_takes_files_and_one_with_no_graph_says
         assert transcribe("--model=model", *there) == transcribe("--model=model", "u.flac")
         assert "made from a whole utterance" in refused("transcribe", "--model=model", "--live", "--rate=8000", *there)
         assert "without a graph" in refused("transcribe", "--model=net", *there)
-        assert "final.mdl: from files\n" in bridge("status", there[0]).stdout
+        assert "model: from files\n" in bridge("status", there[0]).stdout

@@ -5,40 +5,37 @@ import math
 import numpy as np
 import onnx
 
-from bridge.importer.graph_builder import END, GraphBuilder, ints
+from bridge.importer.graph_builder import END, GraphBuilder, Operand, ints
 from bridge.importer.nnet3.timing import Extent, Span, Timing
 from bridge.model.description import EXTRA_CONTEXT, MARGINS
 
 
 class Clock:
-    """Times are int64 vectors of one element."""
+    """Times are int64 vectors of one element.
+
+    onnxruntime keeps integer arithmetic on the host only if it follows from a Shape, and else reads each result back
+    from the GPU. So every time here does, and a vector of times goes to the GPU as a Range, which copies nothing.
+    """
 
     def __init__(self, g: GraphBuilder, timing: Timing) -> None:
         self._g, self._timing = g, timing
         s = timing.subsampling
         self._rows = g.slice(g.op("Shape", "input"), 0, 1, 2)
-        self._margin, right_margin = g.split(MARGINS, [1, 1])
-        self._extras = g.split(EXTRA_CONTEXT, [1, 1])
+        given = g.op("Concat", self._rows, MARGINS, EXTRA_CONTEXT, axis=0)
+        self._margin, right_margin, *self._extras = (g.slice(given, 0, i, i + 1) for i in range(1, 5))
         frames = g.op("Sub", g.op("Sub", self._rows, self._margin), right_margin)
         self._end = self._round_down(g.op("Sub", frames, ints(1)), s)
         # Spans extend by a whole number of every stride, so that they stay on their grids.
         unit = math.lcm(s, timing.period)
         self._reach = [self._round_down(g.op("Add", extra, ints(unit - 1)), unit) for extra in self._extras]
-        self._times: dict[Span, str] = {}
 
     def frames(self, source: str, span: Span) -> str:
         """The rows of an input at the times of `span`. The first and last rows repeat past its ends."""
-        g = self._g
-        rows = g.op("Max", g.op("Add", self.times(span), self._margin), ints(0))
-        return g.op("Gather", source, g.op("Min", rows, g.op("Sub", self._rows, ints(1))), axis=1)
-
-    def times(self, span: Span) -> str:
-        """Every time of `span`."""
-        if span not in self._times:
-            g = self._g
-            ends = [g.op("Squeeze", end) for end in (self._first(span), g.op("Add", self._last(span), ints(1)))]
-            self._times[span] = g.op("Range", *ends, np.array(span.stride, np.int64))
-        return self._times[span]
+        g, last = self._g, self._g.op("Sub", self._rows, ints(1))
+        # For x = max(row, 0), min(x, last) is x - max(row - last, 0).
+        zero = g.op("Neg", self._margin)
+        rows, beyond = (g.op("Max", self._times(span, t), ints(0)) for t in (zero, g.op("Add", zero, last)))
+        return g.op("Gather", source, g.op("Sub", rows, beyond), axis=1)
 
     def narrow(self, x: str, have: Span, want: Span) -> str:
         """The rows for `want` of a value that covers `have`."""
@@ -52,8 +49,11 @@ class Clock:
 
     def rounded(self, x: str, have: Span, want: Span, modulus: int, offset: int) -> str:
         """The rows of `x` for each time of `want`, rounded down and then moved by `offset`."""
-        times = self._g.op("Add", self._round_down(self.times(want), modulus), ints(offset))
-        return self._g.op("Gather", x, self._row(times, have), axis=1)
+        g = self._g
+        origin = g.op("Sub", self._first(have), ints(offset))
+        phases = g.op("Mod", self._times(want, ints(0)), ints(modulus))
+        rows = g.op("Div", g.op("Sub", self._times(want, origin), phases), ints(have.stride))
+        return g.op("Gather", x, rows, axis=1)
 
     def exists(self, extent: Extent, span: Span, sides: tuple[bool, bool]) -> str:
         """[1, T, 1]: 1 at the times of `span` that are within `extent`, else 0. Only `sides` are tested."""
@@ -62,13 +62,20 @@ class Clock:
         if sides[0]:
             given = g.op("Sub", ints(-left), self._extras[0])
             first = g.op("Add", given, self._by_phase(extent.after, given))
-            tests.append(g.op("GreaterOrEqual", self.times(span), first))
+            tests.append(g.op("GreaterOrEqual", self._times(span, first), ints(0)))
         if sides[1]:
             given = g.op("Add", g.op("Add", self._end, ints(right)), self._extras[1])
             last = g.op("Sub", given, self._by_phase(extent.before, given))
-            tests.append(g.op("LessOrEqual", self.times(span), last))
+            tests.append(g.op("LessOrEqual", self._times(span, last), ints(0)))
         mask = g.op("And", *tests) if len(tests) == 2 else tests[0]
         return g.op("Reshape", g.op("Cast", mask, to=onnx.TensorProto.FLOAT), ints(1, -1, 1))
+
+    def _times(self, span: Span, origin: Operand) -> str:
+        """Every time of `span`, counted from `origin`."""
+        g = self._g
+        ends = self._first(span), g.op("Add", self._last(span), ints(1))
+        start, stop = (g.op("Squeeze", g.op("Sub", end, origin)) for end in ends)
+        return g.op("Range", start, stop, np.array(span.stride, np.int64))
 
     def _first(self, span: Span) -> str:
         return self._g.op("Sub", ints(span.first), self._reach[0] if span.extends_left else ints(0))

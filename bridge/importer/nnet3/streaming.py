@@ -29,19 +29,26 @@ _LAST_TIME = 1 << 20
 def compile_stream(nnet: Nnet3, subsampling: int, least_frames: int) -> tuple[onnx.ModelProto, StreamLayout]:
     """The graph for a network that needs no frame from the end of an utterance.
 
-    Its inputs are `frames` [B, step, D + I], each with its i-vector, and `state` [B, S], which starts as zeros. Its
-    `output` is [B, rows * P + S]: the scores, and the next state.
+    It takes `frames` [B, step, D + I], each with its i-vector, and gives `output` [B, rows, P]. A stream's state is a
+    row of each of the tables `state0`, `state1`..., and starts as zeros. It is read from `rows` [B] and written to
+    `next_rows` [B, 1] of `next_state0`..., which may be the same memory, so that it never leaves the device.
     """
     network, timing = time_network(nnet, ImportOptions(subsampling=subsampling, looped=True))
     unit = math.lcm(subsampling, network.modulus, timing.period)
     g, step = GraphBuilder(), -(-least_frames // unit) * unit
     emitter = _StreamEmitter(g, timing, step, network.input_dim)
-    scores = g.op("Flatten", emitter.values[network.output].name)
-    g.rename(g.concat([scores, *emitter.next_state]), "output")
-    inputs = [tensor("frames", "batch", step, network.input_dim + network.ivector_dim)]
-    inputs.append(tensor("state", "batch", emitter.state_size))
-    graph = g.finish(inputs, [tensor("output", "batch", step // subsampling * network.output.dim + emitter.state_size)])
-    return make_model(graph), StreamLayout(step, emitter.lookahead, emitter.warm_up_steps, emitter.state_size)
+    g.op("Identity", emitter.values[network.output].name, to_name="output")
+    inputs = [
+        tensor("frames", "batch", step, network.input_dim + network.ivector_dim),
+        tensor("rows", "batch", element=onnx.TensorProto.INT64),
+        tensor("next_rows", "batch", 1, element=onnx.TensorProto.INT64),
+    ]
+    outputs = [tensor("output", "batch", step // subsampling, network.output.dim)]
+    for (name, shape), value in zip(emitter.states.items(), emitter.next_states, strict=True):
+        inputs.append(tensor(name, "streams", *shape))
+        outputs.append(tensor(g.op("ScatterND", name, "next_rows", value, to_name=f"next_{name}"), "streams", *shape))
+    layout = StreamLayout(step, emitter.lookahead, emitter.warm_up_steps, emitter.states)
+    return make_model(g.finish(inputs, outputs)), layout
 
 
 class _StreamEmitter(Emitter):
@@ -64,10 +71,10 @@ class _StreamEmitter(Emitter):
                 if edge.node in spans and edge.node not in inside:
                     self._earliest[edge.node] = min(self._earliest[edge.node], int(self._wanted(node, edge)[0]))
         self._with_history: dict[Node, str] = {}
-        self.next_state: list[str] = []
-        self.state_size = 0
+        self.states: dict[str, tuple[int, int]] = {}
+        self.next_states: list[str] = []
         self._time = self._take_state(1, 1)
-        self._give_state(g.op("Min", g.op("Add", self._time, floats(step)), floats(_LAST_TIME)))
+        self.next_states.append(g.op("Min", g.op("Add", self._time, floats(step)), floats(_LAST_TIME)))
         self.values = {}
         self._emit_steps()
 
@@ -77,12 +84,9 @@ class _StreamEmitter(Emitter):
         return self._new[node] // modulus * modulus + edge.offset
 
     def _take_state(self, rows: int, columns: int) -> str:
-        """The next part of the state. `_give_state` must be called for the parts in the same order."""
-        start, self.state_size = self.state_size, self.state_size + rows * columns
-        return self._g.op("Reshape", self._g.slice("state", 1, start, self.state_size), ints(0, rows, columns))
-
-    def _give_state(self, value: str) -> None:
-        self.next_state.append(self._g.op("Flatten", value))
+        """The next part of the state. Their new values must be added to `next_states` in the same order."""
+        self.states[name := f"state{len(self.states)}"] = rows, columns
+        return self._g.op("Gather", name, "rows")
 
     def _frames(self, node: Node, name: str) -> str:
         g = self._g
@@ -105,7 +109,7 @@ class _StreamEmitter(Emitter):
             first, rows = self._earliest[source], (first - self._earliest[source]) // stride
             if source not in self._with_history:
                 self._with_history[source] = g.op("Concat", self._take_state(rows, source.dim), name, axis=1)
-                self._give_state(g.slice(self._with_history[source], 1, -rows))
+                self.next_states.append(g.slice(self._with_history[source], 1, -rows))
             name = self._with_history[source]
         elif np.array_equal(wanted, new):
             return value
@@ -127,6 +131,5 @@ class _StreamEmitter(Emitter):
 
     def _scan(self, loop: Loop, step: Step, state_dims: list[int], inputs: list[str]) -> list[str]:
         states, outputs = scan_from(self._g, step, [self._take_state(1, dim) for dim in state_dims], inputs)
-        for state in states:
-            self._give_state(state)
+        self.next_states += states
         return outputs

@@ -8,11 +8,15 @@ The server also offers grpc.health.v1.Health and server reflection.
 
 Failures use these status codes, with a message for people:
   INVALID_ARGUMENT  the options or an utterance do not fit the model, or break a limit
-  NOT_FOUND         the server does not hold the model
+  NOT_FOUND         the server does not hold the model, or no longer with that content
   UNAUTHENTICATED   the token is missing or wrong
   RESOURCE_EXHAUSTED  512 calls are open already, the server cannot keep up with another live
                     stream, or a message is over 64 MiB
-  UNAVAILABLE       the server is stopping; send what is unanswered again, to it or another
+  UNAVAILABLE       the server is stopping or its GPU has failed; send what is unanswered again, to it or another
+
+A call chooses its model by model_name, by model_id, or by both; with neither, it gets the server's
+only one. It keeps that version to its end, even if the server reloads. A name follows reloads. To
+keep several calls on the same weights, add the id that the first response gives.
 
 If the server has a token, every call but a health check needs the metadata
 "authorization: Bearer TOKEN".
@@ -37,11 +41,13 @@ DESCRIPTOR: _descriptor.FileDescriptor
 class RecognizeRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    MODEL_NAME_FIELD_NUMBER: _builtins.int
     MODEL_ID_FIELD_NUMBER: _builtins.int
     AUDIO_FIELD_NUMBER: _builtins.int
     SPLIT_CHANNELS_FIELD_NUMBER: _builtins.int
+    model_name: _builtins.str
+    """As in Setup."""
     model_id: _builtins.str
-    """A Model.id from Status. It may be left empty if the server holds one model."""
     audio: _builtins.bytes
     """The bytes of a WAV, FLAC, MP3, Ogg or other audio file, at any rate."""
     split_channels: _builtins.bool
@@ -49,13 +55,14 @@ class RecognizeRequest(_message.Message):
     def __init__(
         self,
         *,
+        model_name: _builtins.str = ...,
         model_id: _builtins.str = ...,
         audio: _builtins.bytes = ...,
         split_channels: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "model_id", b"model_id", "split_channels", b"split_channels"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "model_id", b"model_id", "model_name", b"model_name", "split_channels", b"split_channels"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -66,18 +73,24 @@ class RecognizeResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TRANSCRIPTS_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def transcripts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Transcript]:
         """One, or with split_channels one for each channel."""
+
+    @_builtins.property
+    def model(self) -> Global___Model:
+        """What answered."""
 
     def __init__(
         self,
         *,
         transcripts: _abc.Iterable[Global___Transcript] | None = ...,
+        model: Global___Model | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["transcripts", b"transcripts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "transcripts", b"transcripts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -165,11 +178,13 @@ class LiveConfig(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    MODEL_NAME_FIELD_NUMBER: _builtins.int
     MODEL_ID_FIELD_NUMBER: _builtins.int
     SAMPLE_RATE_FIELD_NUMBER: _builtins.int
     ENDPOINT_FIELD_NUMBER: _builtins.int
+    model_name: _builtins.str
+    """As in Setup."""
     model_id: _builtins.str
-    """As in RecognizeRequest."""
     sample_rate: _builtins.int
     """In Hz, from 1000 to 768000. The server resamples."""
     @_builtins.property
@@ -181,13 +196,14 @@ class LiveConfig(_message.Message):
     def __init__(
         self,
         *,
+        model_name: _builtins.str = ...,
         model_id: _builtins.str = ...,
         sample_rate: _builtins.int = ...,
         endpoint: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "model_id", b"model_id", "sample_rate", b"sample_rate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "model_id", b"model_id", "model_name", b"model_name", "sample_rate", b"sample_rate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -227,21 +243,27 @@ class LiveResponse(_message.Message):
 
     TRANSCRIPT_FIELD_NUMBER: _builtins.int
     SETTLED_SECONDS_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     settled_seconds: _builtins.float
     """The audio up to here is in final results. If the server dies, send the rest to another."""
     @_builtins.property
     def transcript(self) -> Global___Transcript:
         """Not set if only settled_seconds has news, as after a long silence. It always has words."""
 
+    @_builtins.property
+    def model(self) -> Global___Model:
+        """What answers. Only in the first response."""
+
     def __init__(
         self,
         *,
         transcript: Global___Transcript | None = ...,
         settled_seconds: _builtins.float = ...,
+        model: Global___Model | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["transcript", b"transcript"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "transcript", b"transcript"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["settled_seconds", b"settled_seconds", "transcript", b"transcript"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "settled_seconds", b"settled_seconds", "transcript", b"transcript"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -283,6 +305,7 @@ class Setup(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    MODEL_NAME_FIELD_NUMBER: _builtins.int
     MODEL_ID_FIELD_NUMBER: _builtins.int
     PRECISION_FIELD_NUMBER: _builtins.int
     WANTS_PROFILE_FIELD_NUMBER: _builtins.int
@@ -303,8 +326,9 @@ class Setup(_message.Message):
     USE_PRIORS_FIELD_NUMBER: _builtins.int
     ACOUSTIC_SCALE_FIELD_NUMBER: _builtins.int
     APPLY_EXP_FIELD_NUMBER: _builtins.int
+    model_name: _builtins.str
+    """A Model.name and a Model.id. Either is enough, and neither is needed if the server holds one model."""
     model_id: _builtins.str
-    """A Model.id from Status. It may be left empty if the server holds one model."""
     precision: _builtins.str
     """If not empty, the call fails unless this is the Model's precision."""
     wants_profile: _builtins.bool
@@ -344,6 +368,7 @@ class Setup(_message.Message):
     def __init__(
         self,
         *,
+        model_name: _builtins.str = ...,
         model_id: _builtins.str = ...,
         precision: _builtins.str = ...,
         wants_profile: _builtins.bool = ...,
@@ -367,7 +392,7 @@ class Setup(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_acoustic_scale", b"_acoustic_scale", "_apply_exp", b"_apply_exp", "_apply_log", b"_apply_log", "_extra_left_context", b"_extra_left_context", "_extra_left_context_initial", b"_extra_left_context_initial", "_extra_right_context", b"_extra_right_context", "_extra_right_context_final", b"_extra_right_context_final", "_frame_subsampling_factor", b"_frame_subsampling_factor", "_frames_per_chunk", b"_frames_per_chunk", "_looped", b"_looped", "_no_softmax", b"_no_softmax", "_online_ivector_period", b"_online_ivector_period", "_pool", b"_pool", "_pool_stride", b"_pool_stride", "_use_priors", b"_use_priors", "acoustic_scale", b"acoustic_scale", "apply_exp", b"apply_exp", "apply_log", b"apply_log", "extra_left_context", b"extra_left_context", "extra_left_context_initial", b"extra_left_context_initial", "extra_right_context", b"extra_right_context", "extra_right_context_final", b"extra_right_context_final", "frame_subsampling_factor", b"frame_subsampling_factor", "frames_per_chunk", b"frames_per_chunk", "looped", b"looped", "no_softmax", b"no_softmax", "online_ivector_period", b"online_ivector_period", "pool", b"pool", "pool_stride", b"pool_stride", "use_priors", b"use_priors"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_acoustic_scale", b"_acoustic_scale", "_apply_exp", b"_apply_exp", "_apply_log", b"_apply_log", "_extra_left_context", b"_extra_left_context", "_extra_left_context_initial", b"_extra_left_context_initial", "_extra_right_context", b"_extra_right_context", "_extra_right_context_final", b"_extra_right_context_final", "_frame_subsampling_factor", b"_frame_subsampling_factor", "_frames_per_chunk", b"_frames_per_chunk", "_looped", b"_looped", "_no_softmax", b"_no_softmax", "_online_ivector_period", b"_online_ivector_period", "_pool", b"_pool", "_pool_stride", b"_pool_stride", "_use_priors", b"_use_priors", "acoustic_scale", b"acoustic_scale", "apply_exp", b"apply_exp", "apply_log", b"apply_log", "extra_left_context", b"extra_left_context", "extra_left_context_initial", b"extra_left_context_initial", "extra_right_context", b"extra_right_context", "extra_right_context_final", b"extra_right_context_final", "frame_subsampling_factor", b"frame_subsampling_factor", "frames_per_chunk", b"frames_per_chunk", "log_priors", b"log_priors", "looped", b"looped", "model_id", b"model_id", "no_softmax", b"no_softmax", "online_ivector_period", b"online_ivector_period", "pool", b"pool", "pool_stride", b"pool_stride", "precision", b"precision", "use_priors", b"use_priors", "wants_profile", b"wants_profile", "wants_shared_memory", b"wants_shared_memory"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_acoustic_scale", b"_acoustic_scale", "_apply_exp", b"_apply_exp", "_apply_log", b"_apply_log", "_extra_left_context", b"_extra_left_context", "_extra_left_context_initial", b"_extra_left_context_initial", "_extra_right_context", b"_extra_right_context", "_extra_right_context_final", b"_extra_right_context_final", "_frame_subsampling_factor", b"_frame_subsampling_factor", "_frames_per_chunk", b"_frames_per_chunk", "_looped", b"_looped", "_no_softmax", b"_no_softmax", "_online_ivector_period", b"_online_ivector_period", "_pool", b"_pool", "_pool_stride", b"_pool_stride", "_use_priors", b"_use_priors", "acoustic_scale", b"acoustic_scale", "apply_exp", b"apply_exp", "apply_log", b"apply_log", "extra_left_context", b"extra_left_context", "extra_left_context_initial", b"extra_left_context_initial", "extra_right_context", b"extra_right_context", "extra_right_context_final", b"extra_right_context_final", "frame_subsampling_factor", b"frame_subsampling_factor", "frames_per_chunk", b"frames_per_chunk", "log_priors", b"log_priors", "looped", b"looped", "model_id", b"model_id", "model_name", b"model_name", "no_softmax", b"no_softmax", "online_ivector_period", b"online_ivector_period", "pool", b"pool", "pool_stride", b"pool_stride", "precision", b"precision", "use_priors", b"use_priors", "wants_profile", b"wants_profile", "wants_shared_memory", b"wants_shared_memory"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__acoustic_scale: _TypeAlias = _typing.Literal["acoustic_scale"]  # noqa: Y015
     _WhichOneofArgType__acoustic_scale: _TypeAlias = _typing.Literal["_acoustic_scale", b"_acoustic_scale"]  # noqa: Y015
@@ -473,16 +498,22 @@ class ForwardResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     OUTPUT_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def output(self) -> Global___Matrix: ...
+    @_builtins.property
+    def model(self) -> Global___Model:
+        """What answered."""
+
     def __init__(
         self,
         *,
         output: Global___Matrix | None = ...,
+        model: Global___Model | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["output", b"output"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "output", b"output"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["output", b"output"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "output", b"output"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -660,6 +691,7 @@ class StreamResponse(_message.Message):
     BLOCK_FIELD_NUMBER: _builtins.int
     SHARED_MEMORY_FIELD_NUMBER: _builtins.int
     PROFILE_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def block(self) -> Global___Block: ...
     @_builtins.property
@@ -668,16 +700,21 @@ class StreamResponse(_message.Message):
 
     @_builtins.property
     def profile(self) -> Global___Profile: ...
+    @_builtins.property
+    def model(self) -> Global___Model:
+        """What answers. Only beside the first block."""
+
     def __init__(
         self,
         *,
         block: Global___Block | None = ...,
         shared_memory: Global___SharedMemory | None = ...,
         profile: Global___Profile | None = ...,
+        model: Global___Model | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["block", b"block", "content", b"content", "profile", b"profile", "shared_memory", b"shared_memory"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["block", b"block", "content", b"content", "model", b"model", "profile", b"profile", "shared_memory", b"shared_memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block", b"block", "content", b"content", "profile", b"profile", "shared_memory", b"shared_memory"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block", b"block", "content", b"content", "model", b"model", "profile", b"profile", "shared_memory", b"shared_memory"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["block", "shared_memory", "profile"]  # noqa: Y015
     _WhichOneofArgType_content: _TypeAlias = _typing.Literal["content", b"content"]  # noqa: Y015
@@ -706,6 +743,10 @@ class Model(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
+    DEVICE_FIELD_NUMBER: _builtins.int
+    REPLACED_IDS_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
     INPUT_DIM_FIELD_NUMBER: _builtins.int
     OUTPUT_DIM_FIELD_NUMBER: _builtins.int
     IVECTOR_DIM_FIELD_NUMBER: _builtins.int
@@ -719,7 +760,11 @@ class Model(_message.Message):
     transform if there is one. A file from `kaldi-bridge import` has the id of what it was made from.
     """
     name: _builtins.str
-    """The files that the server was given, for people."""
+    """The NAME of `serve NAME=MODEL`; without one, the folder's or file's name."""
+    files: _builtins.str
+    """The files that it was loaded from, for people."""
+    device: _builtins.str
+    """"cpu", or its GPUs with commas, such as "cuda:0,cuda:1"."""
     input_dim: _builtins.int
     """Both are 0 for a model that takes features of any size."""
     output_dim: _builtins.int
@@ -734,11 +779,21 @@ class Model(_message.Message):
     recognizes: _builtins.bool
     """Whether it was served with a graph and a front end, and so takes Recognize; and RecognizeStream too."""
     recognizes_live: _builtins.bool
+    @_builtins.property
+    def replaced_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The last few ids that it had before reloads."""
+
+    @_builtins.property
+    def usage(self) -> Global___Usage: ...
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         name: _builtins.str = ...,
+        files: _builtins.str = ...,
+        device: _builtins.str = ...,
+        replaced_ids: _abc.Iterable[_builtins.str] | None = ...,
+        usage: Global___Usage | None = ...,
         input_dim: _builtins.int = ...,
         output_dim: _builtins.int = ...,
         ivector_dim: _builtins.int = ...,
@@ -748,13 +803,83 @@ class Model(_message.Message):
         recognizes: _builtins.bool = ...,
         recognizes_live: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["frame_subsampling_factor", b"frame_subsampling_factor", "id", b"id", "input_dim", b"input_dim", "ivector_dim", b"ivector_dim", "name", b"name", "output_dim", b"output_dim", "precision", b"precision", "recognizes", b"recognizes", "recognizes_live", b"recognizes_live", "sample_rate", b"sample_rate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "files", b"files", "frame_subsampling_factor", b"frame_subsampling_factor", "id", b"id", "input_dim", b"input_dim", "ivector_dim", b"ivector_dim", "name", b"name", "output_dim", b"output_dim", "precision", b"precision", "recognizes", b"recognizes", "recognizes_live", b"recognizes_live", "replaced_ids", b"replaced_ids", "sample_rate", b"sample_rate", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Model: _TypeAlias = Model  # noqa: Y015
+
+@_typing.final
+class Usage(_message.Message):
+    """Totals for one name since the server started, over all reloads."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CALLS_FIELD_NUMBER: _builtins.int
+    UTTERANCES_FIELD_NUMBER: _builtins.int
+    FRAMES_FIELD_NUMBER: _builtins.int
+    AUDIO_SECONDS_FIELD_NUMBER: _builtins.int
+    RELOADS_FIELD_NUMBER: _builtins.int
+    FAILED_RELOADS_FIELD_NUMBER: _builtins.int
+    RELOAD_ERROR_FIELD_NUMBER: _builtins.int
+    calls: _builtins.int
+    utterances: _builtins.int
+    frames: _builtins.int
+    audio_seconds: _builtins.float
+    reloads: _builtins.int
+    failed_reloads: _builtins.int
+    reload_error: _builtins.str
+    """Why the last reload failed; empty if it did not."""
+    def __init__(
+        self,
+        *,
+        calls: _builtins.int = ...,
+        utterances: _builtins.int = ...,
+        frames: _builtins.int = ...,
+        audio_seconds: _builtins.float = ...,
+        reloads: _builtins.int = ...,
+        failed_reloads: _builtins.int = ...,
+        reload_error: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio_seconds", b"audio_seconds", "calls", b"calls", "failed_reloads", b"failed_reloads", "frames", b"frames", "reload_error", b"reload_error", "reloads", b"reloads", "utterances", b"utterances"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Usage: _TypeAlias = Usage  # noqa: Y015
+
+@_typing.final
+class Device(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    BATCHES_FIELD_NUMBER: _builtins.int
+    BATCH_FRAMES_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    batches: _builtins.int
+    batch_frames: _builtins.int
+    """The most frames in a batch. It falls when memory runs out, and grows back."""
+    failure: _builtins.str
+    """Why it was dropped; empty while it works."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        batches: _builtins.int = ...,
+        batch_frames: _builtins.int = ...,
+        failure: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_frames", b"batch_frames", "batches", b"batches", "failure", b"failure", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Device: _TypeAlias = Device  # noqa: Y015
 
 @_typing.final
 class StatusResponse(_message.Message):
@@ -782,6 +907,7 @@ class StatusResponse(_message.Message):
 
     VERSION_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
+    DEVICES_FIELD_NUMBER: _builtins.int
     THREADS_FIELD_NUMBER: _builtins.int
     MODELS_FIELD_NUMBER: _builtins.int
     UPTIME_SECONDS_FIELD_NUMBER: _builtins.int
@@ -795,7 +921,7 @@ class StatusResponse(_message.Message):
     AUDIO_SECONDS_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     device: _builtins.str
-    """"cpu" or "cuda:N"."""
+    """The names of the working devices, with commas."""
     threads: _builtins.int
     uptime_seconds: _builtins.float
     open_streams: _builtins.int
@@ -808,6 +934,8 @@ class StatusResponse(_message.Message):
     """RecognizeStream calls in progress, and the seconds of audio recognised since the server started."""
     audio_seconds: _builtins.float
     @_builtins.property
+    def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Device]: ...
+    @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___Model]: ...
     @_builtins.property
     def errors(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
@@ -818,6 +946,7 @@ class StatusResponse(_message.Message):
         *,
         version: _builtins.str = ...,
         device: _builtins.str = ...,
+        devices: _abc.Iterable[Global___Device] | None = ...,
         threads: _builtins.int = ...,
         models: _abc.Iterable[Global___Model] | None = ...,
         uptime_seconds: _builtins.float = ...,
@@ -832,7 +961,7 @@ class StatusResponse(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["profile", b"profile"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio_seconds", b"audio_seconds", "device", b"device", "errors", b"errors", "frames", b"frames", "live_streams", b"live_streams", "models", b"models", "open_streams", b"open_streams", "profile", b"profile", "threads", b"threads", "uptime_seconds", b"uptime_seconds", "utterances", b"utterances", "version", b"version", "waiting_frames", b"waiting_frames"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio_seconds", b"audio_seconds", "device", b"device", "devices", b"devices", "errors", b"errors", "frames", b"frames", "live_streams", b"live_streams", "models", b"models", "open_streams", b"open_streams", "profile", b"profile", "threads", b"threads", "uptime_seconds", b"uptime_seconds", "utterances", b"utterances", "version", b"version", "waiting_frames", b"waiting_frames"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -8,11 +8,15 @@ The server also offers grpc.health.v1.Health and server reflection.
 
 Failures use these status codes, with a message for people:
   INVALID_ARGUMENT  the options or an utterance do not fit the model, or break a limit
-  NOT_FOUND         the server does not hold the model
+  NOT_FOUND         the server does not hold the model, or no longer with that content
   UNAUTHENTICATED   the token is missing or wrong
   RESOURCE_EXHAUSTED  512 calls are open already, the server cannot keep up with another live
                     stream, or a message is over 64 MiB
-  UNAVAILABLE       the server is stopping; send what is unanswered again, to it or another
+  UNAVAILABLE       the server is stopping or its GPU has failed; send what is unanswered again, to it or another
+
+A call chooses its model by model_name, by model_id, or by both; with neither, it gets the server's
+only one. It keeps that version to its end, even if the server reloads. A name follows reloads. To
+keep several calls on the same weights, add the id that the first response gives.
 
 If the server has a token, every call but a health check needs the metadata
 "authorization: Bearer TOKEN".
