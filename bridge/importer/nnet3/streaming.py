@@ -9,7 +9,7 @@ import math
 import numpy as np
 import onnx
 
-from bridge.importer.graph_builder import GraphBuilder, floats, ints, make_model, tensor
+from bridge.importer.graph_builder import GraphBuilder, floats, make_model, tensor
 from bridge.importer.nnet3 import ir
 from bridge.importer.nnet3.compiler import time_network
 from bridge.importer.nnet3.emitter import PER_FRAME, Emitter, Tensor
