@@ -1,30 +1,30 @@
 """From one segment's scores to its words: through a graph, or greedily for a CTC model that has none."""
 
+import copy
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from enum import Enum
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
+from bridge.asr.graphs import Graphs
+from bridge.asr.phrases import UNKNOWN_ID
 from bridge.asr.rescoring import Rescorer
 from bridge.asr.setup import DecodeSetup, ModelSetup
-from bridge.asr.word_times import WordAligner
 from bridge.ctc.alphabet import Alphabet
 from bridge.ctc.graph import CtcGraph
 from bridge.ctc.greedy import Greedy
 from bridge.errors import InputError, error_context
+from bridge.forward.phrases import Phrases
 from bridge.kaldi.objects import Array, open_object
-from bridge.kaldi.symbols import Symbols
 from bridge.kaldi.tokens import read_tokens
 from bridge.kaldi.transition_model import TransitionModel
-from bridge.model.input_file import InputFile
 from bridge.search.beam_search import BeamSearch
 from bridge.search.consensus import consensus
 from bridge.search.determinize import determinize
-from bridge.search.graph_files import load_graph
 from bridge.search.options import SearchOptions
 from bridge.search.paths import path_alignment, path_words
 
@@ -46,20 +46,26 @@ class FrameWord(NamedTuple):
     confidence: float
 
 
+class _Found(NamedTuple):
+    word_id: int
+    start: int
+    end: int
+    confidence: float
+
+
 class GraphDecoder:
     """Searches a graph, and takes the words with the fewest expected errors. Any number of threads may use it."""
 
     def __init__(self, setup: DecodeSetup, stack: ExitStack) -> None:
         with open_object(setup.transition_model) as reader:
             self._transitions = TransitionModel.read(reader)
-        self._symbols = Symbols(setup.graph / "words.txt")
-        self.aligner = WordAligner(path, self._transitions) if (path := setup.word_alignment) else None
         self._options = SearchOptions(**setup.beams.search_options)
         self._options.validate()
         self._rescorer = Rescorer(*setup.rescoring) if setup.rescoring else None
         if self._rescorer:
             stack.callback(self._rescorer.close)
-        self._graph = load_graph(InputFile(setup.graph / "HCLG.fst", stack), self._transitions)
+        self._graphs = Graphs(setup, self._transitions, stack)
+        self._graph, self._word, self.aligner = self._graphs.own
         self._rough_options = replace(
             self._options,
             beam=min(self._options.beam, _ROUGH_BEAM),
@@ -70,6 +76,13 @@ class GraphDecoder:
         # A search's memory serves the next one, since fresh pages cost a twentieth of a short stream's time.
         self._spare: dict[_SearchKind, deque[BeamSearch]] = {kind: deque(maxlen=_MOST_SPARE) for kind in _SearchKind}
         self._blank = setup.ctc.alphabet.blank if setup.ctc else None
+
+    def with_phrases(self, phrases: Phrases) -> Self:
+        """One that hears only these phrases, and the unknown word."""
+        decoder = copy.copy(self)
+        decoder._graph, decoder._word, decoder.aligner = self._graphs.for_phrases(phrases)
+        decoder._rescorer = None
+        return decoder
 
     def silent_frames(self, scores: Iterable[Array]) -> Array | None:
         """For each frame, whether a rough search puts it between words. None if that cannot be told."""
@@ -106,7 +119,7 @@ class GraphDecoder:
     def partial_words(self, words: list[int], alignment: Array) -> list[FrameWord]:
         """The words of a best path so far, which have no confidences."""
         spans = self.aligner.spans(words, alignment) if self.aligner else [(0, len(alignment))] * len(words)
-        return [FrameWord(self._symbols.word(word), *span, 0.0) for word, span in zip(words, spans, strict=True)]
+        return self._spelled((word, *span, 0.0) for word, span in zip(words, spans, strict=True))
 
     def final_words(self, search: BeamSearch) -> list[FrameWord]:
         """End the utterance of a search that has tokens."""
@@ -115,7 +128,7 @@ class GraphDecoder:
         lattice, _ = determinize(search.take_lattice(), self._transitions, self._options)
         if self._rescorer:
             lattice = self._rescorer.rescore(lattice)
-        words: list[FrameWord] = []
+        words: list[_Found] = []
         spans: dict[tuple[int, ...], list[tuple[int, int]]] = {}
         for found in consensus(lattice, GRAPH_SCALE * lattice.arcs["graph"].astype(float) + lattice.arcs["acoustic"]):
             start, end = 0, frames
@@ -129,7 +142,19 @@ class GraphDecoder:
                 if words:
                     start = max(start, words[-1].start + 1)
                     words[-1] = words[-1]._replace(end=min(words[-1].end, start))
-            words.append(FrameWord(self._symbols.word(found.word), start, max(end, start + 1), found.confidence))
+            words.append(_Found(found.word, start, max(end, start + 1), found.confidence))
+        return self._spelled(words)
+
+    def _spelled(self, found: Iterable[tuple[int, int, int, float]]) -> list[FrameWord]:
+        """A stretch of speech that is outside a list of phrases is one unknown word."""
+        words: list[FrameWord] = []
+        previous = 0
+        for word, start, end, confidence in found:
+            if word == previous == UNKNOWN_ID:
+                words[-1] = words[-1]._replace(end=end, confidence=max(confidence, words[-1].confidence))
+            else:
+                words.append(FrameWord(self._word(word), start, end, confidence))
+            previous = word
         return words
 
     def _start(self, kind: _SearchKind) -> BeamSearch:
@@ -166,6 +191,10 @@ class GreedyDecoder:
             if len(tokens) != description.output_dim:
                 raise InputError(f"it has {len(tokens)} tokens, but the model has {description.output_dim} outputs")
             self._greedy = Greedy(CtcGraph(Alphabet.recognise(tokens, None, None), has_lexicon=False, words={}))
+
+    def with_phrases(self, _: Phrases) -> Self:
+        """Always refused."""
+        raise InputError("the model has no graph, so it has no language model for phrases to replace")
 
     def words(self, scores: Iterable[Array]) -> list[FrameWord]:
         """`scores` are logits or log-probabilities."""

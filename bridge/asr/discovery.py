@@ -14,7 +14,7 @@ from bridge.kaldi.objects import open_object
 from bridge.kaldi.options import flag_of
 from bridge.kaldi.transition_model import TransitionModel
 from bridge.model.description import Description
-from bridge.model.folder import ModelFolder
+from bridge.model.folder import HALVES, ModelFolder
 from bridge.model.source import ModelSource
 from bridge.search.options import choose_search
 
@@ -113,9 +113,10 @@ def find_model_setup(model_folder: ModelFolder, source: ModelSource, overrides: 
 def _find_graph(model_folder: ModelFolder, given: Path | None) -> Path:
     if not (graph := given or model_folder.graph):
         raise InputError(f"{model_folder.path} has no HCLG.fst or graph/HCLG.fst: name a graph's folder with --graph")
-    if (graph / "HCLr.fst").exists() and not (graph / "HCLG.fst").exists():
-        raise InputError(f"{graph} has HCLr.fst, to be composed during the search: only a whole HCLG.fst can be used")
-    return _first([graph / "HCLG.fst"]).parent
+    is_composed = (graph / HALVES[0]).exists() and not (graph / "HCLG.fst").exists()
+    for name in HALVES if is_composed else ["HCLG.fst"]:
+        _first([graph / name])
+    return graph.absolute()
 
 
 def _model_setup(

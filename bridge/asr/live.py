@@ -1,8 +1,10 @@
 """Recognition of live streams: partial results as the speech goes on, and a final one as each utterance ends."""
 
+import copy
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
+from typing import Self
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from bridge.asr.transcriber import SILENCE_WEIGHT, Transcriber, timed
 from bridge.engine.live_network import live_network
 from bridge.errors import InputError, error_context
 from bridge.features.audio import Resampler
+from bridge.forward.phrases import check_phrases
 from bridge.forward.profile import Profile
 from bridge.forward.transcript import Transcript
 from bridge.kaldi.objects import Array
@@ -38,6 +41,14 @@ class LiveSystem:
         with error_context(str(setup.model_folder.path)):
             self.endpoints = Endpoints().with_options(setup.model_folder.endpoint_options)
         self.searching = threading.Semaphore(transcriber.threads)
+
+    def with_phrases(self, phrases: Iterable[str] | None) -> Self:
+        """One that shares all of this, but hears only these phrases; for None, this."""
+        if phrases is None:
+            return self
+        system = copy.copy(self)
+        system.decoder = self.decoder.with_phrases(check_phrases(phrases))
+        return system
 
 
 class LiveStream:

@@ -57,31 +57,40 @@ class Recognizer:
             self._transcriber = Transcriber.open(Path(model), overrides, resources, stack)
             self._close = weakref.finalize(self, stack.pop_all().close)
 
-    def transcribe(self, audio: FileName | ArrayLike, sample_rate: int | None = None) -> Transcript:
+    def transcribe(
+        self, audio: FileName | ArrayLike, sample_rate: int | None = None, *, phrases: Iterable[str] | None = None
+    ) -> Transcript:
         """The words of a file, or of an array at `sample_rate`. Channels are mixed.
 
-        An array is [samples] or [samples, channels], of int16, or of floats between -1 and 1.
+        An array is [samples] or [samples, channels], of int16, or of floats between -1 and 1. With `phrases`, any
+        other speech comes out as the unknown word.
         """
         self._require_open()
+        transcriber = self._transcriber.with_phrases(phrases)
         if isinstance(audio, str | PathLike):
             with error_context(str(audio)):
-                return transcribe_audio(self._transcriber, Path(audio), split_channels=False)[0]
+                return transcribe_audio(transcriber, Path(audio), split_channels=False)[0]
         if not sample_rate:
             raise InputError("expected the sample_rate of an array")
-        samples, recording = as_channels(audio), Recording(self._transcriber, sample_rate)
+        samples, recording = as_channels(audio), Recording(transcriber, sample_rate)
         for start in range(0, len(samples), _BLOCK_SAMPLES):
             recording.push(mixed(samples[start : start + _BLOCK_SAMPLES]))
         return recording.finish()
 
     def stream(
-        self, packets: Iterable[Packet], sample_rate: int, endpoint: Mapping[str, object] | None = None
+        self,
+        packets: Iterable[Packet],
+        sample_rate: int,
+        endpoint: Mapping[str, object] | None = None,
+        *,
+        phrases: Iterable[str] | None = None,
     ) -> Iterator[Transcript]:
         """Partial results as `packets` arrive, and a final one for each utterance that has words.
 
         A packet is an array, or bytes of 16-bit mono samples. `endpoint` changes Kaldi's rules, by their option names.
         """
         self._require_open()
-        yield from live_results(self._live, as_pcm(packets), sample_rate, endpoint or {})
+        yield from live_results(self._live.with_phrases(phrases), as_pcm(packets), sample_rate, endpoint or {})
 
     @functools.cached_property
     def _live(self) -> LiveSystem:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from bridge.ctc.graph import CtcGraph
 from bridge.features.front_end import FeatureOverrides
 from bridge.kaldi.options import config_words
 from bridge.model.description import Description
-from bridge.model.folder import ModelFolder
+from bridge.model.folder import HALVES, ModelFolder
 
 ALIGNMENT_FILES = ("word_boundary.int", "align_lexicon.int")
 
@@ -119,6 +120,22 @@ class DecodeSetup(ModelSetup):
     """Whose search it is: bridge or kaldi."""
     rescoring: tuple[Path, Path] | None
     """The graph's own language model, and the larger one that replaces it in the lattices."""
+
+    @cached_property
+    def halves(self) -> list[Path]:
+        """The files of a graph to be composed during the search, if the folder has them all."""
+        paths = [self.graph / name for name in HALVES]
+        return paths if all(map(Path.exists, paths)) else []
+
+    @cached_property
+    def is_composed(self) -> bool:
+        """Whether the graph is composed during the search. A folder that has it whole too is searched whole."""
+        return not (self.graph / "HCLG.fst").exists()
+
+    @property
+    def graph_files(self) -> list[Path]:
+        """What the search reads."""
+        return self.halves if self.is_composed else [self.graph / "HCLG.fst"]
 
     @property
     def word_alignment(self) -> Path | None:

@@ -1,5 +1,6 @@
 """A loaded system, and the passes that turn a recording into words."""
 
+import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,6 +22,7 @@ from bridge.errors import InputError
 from bridge.features.audio import Resampler, open_audio
 from bridge.features.ivector import SpeakerIvectors
 from bridge.forward.packets import MOST_CHANNELS
+from bridge.forward.phrases import check_phrases
 from bridge.forward.profile import Profile
 from bridge.forward.request import Options, Utterance
 from bridge.forward.transcript import Advance, Transcript, Word
@@ -79,6 +81,14 @@ class Transcriber:
         return cls(
             folder, source, overrides, stack, lambda options: LocalModel.alone(resources, source, options, stack)
         )
+
+    def with_phrases(self, phrases: Iterable[str] | None) -> Self:
+        """One that shares all of this, but hears only these phrases; for None, this."""
+        if phrases is None:
+            return self
+        transcriber = copy.copy(self)
+        transcriber.decoder = self.decoder.with_phrases(check_phrases(phrases))
+        return transcriber
 
     @property
     def has_word_times(self) -> bool:

@@ -1,7 +1,10 @@
 """Where each word of a path begins and ends. A lattice's labels can lie seconds from their sounds."""
 
-from collections.abc import Sequence
+import copy
+from collections import ChainMap
+from collections.abc import Iterable, MutableMapping, Sequence
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -21,11 +24,17 @@ class WordAligner:
     def __init__(self, path: Path, transitions: TransitionModel) -> None:
         self._path, self._entered_phones = path, transitions.entered_phones
         self._positions = _read_positions(path) if path.name == "word_boundary.int" else {}
-        self._lexicon = {} if self._positions else _read_lexicon(path)
+        self._lexicon: MutableMapping[int, list[list[int]]] = {} if self._positions else _read_lexicon(path)
         if not (self._positions or self._lexicon):
             raise InputError(f"{path}: it is empty: expected the list that the graph was made with")
         silences = [phone for phone, position in self._positions.items() if position == "nonword"]
         self._silences = silences or [phone for phones in self._lexicon.get(0, ()) for phone in phones]
+
+    def with_alias(self, alias: int, words: Iterable[int]) -> Self:
+        """One for a graph that gives the id `alias` in place of any of `words`."""
+        aligner, spellings = copy.copy(self), [spelling for word in words for spelling in self._lexicon.get(word, ())]
+        aligner._lexicon = ChainMap({alias: spellings}, self._lexicon)
+        return aligner
 
     def is_silence(self, alignment: Array, silences: Sequence[int] = ()) -> Array:
         """For each frame, whether it is in one of those phones; by default, in one that belongs to no word."""

@@ -39,6 +39,7 @@ ALIASES = {
     "latgen-faster-mapped-parallel": "latgen-faster-mapped",
     "nnet3-compute-batch": "nnet3-compute",
     "nnet3-latgen-faster-batch": "nnet3-latgen-faster",
+    "nnet3-latgen-faster-lookahead": "nnet3-latgen-faster",
     "nnet3-latgen-faster-parallel": "nnet3-latgen-faster",
 }
 

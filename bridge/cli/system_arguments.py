@@ -27,7 +27,7 @@ def add_system_arguments(parser: argparse.ArgumentParser, *, needs_model: bool =
         help="a published model's or an experiment's folder, or a model in one"
         + ("" if needs_model else "; or a served name"),
     )
-    add("--graph", type=Path, metavar="DIR", help="has HCLG.fst and words.txt (default: the model's own)")
+    add("--graph", type=Path, metavar="DIR", help="has HCLG.fst, or HCLr.fst and Gr.fst (default: the model's own)")
     add("--frame-shift", type=positive(float), metavar="S", help="seconds an output frame (default: the model's)")
     add = parser.add_argument_group("instead of what the model's folder has (empty for none)").add_argument
     add("--srcdir", type=Path, metavar="DIR", help="the experiment folder, for a model kept elsewhere")

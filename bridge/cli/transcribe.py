@@ -22,6 +22,7 @@ from bridge.cli.system_arguments import add_system_arguments, overrides_from
 from bridge.client.remote_recognizer import RemoteRecognizer
 from bridge.errors import InputError, error_context
 from bridge.files import open_bytes
+from bridge.forward.phrases import Phrases, read_phrases
 from bridge.forward.transcript import Advance, Transcript
 from bridge.kaldi.text import to_bytes
 from bridge.rpc.address import ENVIRONMENT_VARIABLE
@@ -42,7 +43,8 @@ def run(argv: list[str]) -> None:
     args, endpoint = _parse(argv[1:])
     reuse_message_memory()
     with ExitStack() as stack:
-        recognition = _on_server(args, stack) if args.server or not args.model else _in_process(args, stack)
+        phrases = read_phrases(args.phrases) if args.phrases else None
+        recognition = (_on_server if args.server or not args.model else _in_process)(args, phrases, stack)
         formatter = Formatter(args.format)
         _print(formatter.header)
         if args.live:
@@ -59,11 +61,13 @@ def run(argv: list[str]) -> None:
                 _print(formatter.lines(path.stem, channel if args.split_channels else None, transcript))
 
 
-def _in_process(args: argparse.Namespace, stack: ExitStack) -> _Recognition:
+def _in_process(args: argparse.Namespace, phrases: Phrases | None, stack: ExitStack) -> _Recognition:
     from bridge.asr.live import LiveSystem, live_results
     from bridge.asr.transcriber import Transcriber, transcribe_audio
 
     transcriber = Transcriber.open(args.model, overrides_from(args), resources_from(args), stack)
+    with error_context(f"--phrases {args.phrases}"):
+        transcriber = transcriber.with_phrases(phrases)
     if args.format != "text" and not transcriber.has_word_times:
         raise InputError(f"--format {args.format} needs word times: the graph has no {' or '.join(ALIGNMENT_FILES)}")
     return _Recognition(
@@ -73,12 +77,16 @@ def _in_process(args: argparse.Namespace, stack: ExitStack) -> _Recognition:
     )
 
 
-def _on_server(args: argparse.Namespace, stack: ExitStack) -> _Recognition:
+def _on_server(args: argparse.Namespace, phrases: Phrases | None, stack: ExitStack) -> _Recognition:
     if overrides_from(args) != DecodeOverrides() or args.precision:
         raise InputError("a server uses its own graph, features, beams and precision: give those options to `serve`")
     model = stack.enter_context(connect(args.server, args)).model(args.model and str(args.model))
     recognizer = RemoteRecognizer(model, is_one_job=True)
-    return _Recognition(recognizer.transcribe_file, recognizer.stream, args.threads or _FILES_ON_A_SERVER)
+    return _Recognition(
+        functools.partial(recognizer.transcribe_file, phrases=phrases or ()),
+        functools.partial(recognizer.stream, phrases=phrases),
+        args.threads or _FILES_ON_A_SERVER,
+    )
 
 
 def _parse(words: list[str]) -> tuple[argparse.Namespace, dict[str, object]]:
@@ -88,6 +96,7 @@ def _parse(words: list[str]) -> tuple[argparse.Namespace, dict[str, object]]:
     add = parser.add_argument
     add("audio", nargs="+", type=Path, metavar="AUDIO", help="WAV, FLAC, MP3, Ogg...; - for stdin")
     add("--format", choices=FORMATS, default=FORMATS[0], help="default: a `KEY words` line a file")
+    add("--phrases", type=Path, metavar="FILE", help="hear only these, one a line; other speech is the unknown word")
     add("--split-channels", action="store_true", help="a transcript for each channel, not of their mix")
     add("--server", metavar="ADDR[,ADDR]", help=f"recognise there (without --model, default: ${ENVIRONMENT_VARIABLE})")
     add = parser.add_argument_group(

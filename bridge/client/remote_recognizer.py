@@ -19,6 +19,7 @@ from bridge.client.remote_model import RemoteModel
 from bridge.errors import BridgeError, InputError, ServerError, error_context
 from bridge.files import open_bytes
 from bridge.forward.packets import Packet, as_channels, as_pcm, mixed
+from bridge.forward.phrases import Phrases, check_phrases
 from bridge.forward.transcript import Advance, Transcript
 from bridge.read_ahead import ReadAhead
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
@@ -37,32 +38,43 @@ class RemoteRecognizer:
         self._model, self._is_one_job = model, is_one_job
         self._first_answer: dict[str, str] = {}
 
-    def transcribe(self, audio: str | PathLike[str] | ArrayLike, sample_rate: int | None = None) -> Transcript:
+    def transcribe(
+        self,
+        audio: str | PathLike[str] | ArrayLike,
+        sample_rate: int | None = None,
+        *,
+        phrases: Iterable[str] | None = None,
+    ) -> Transcript:
         """The words of a file, or of an array at `sample_rate`. Channels are mixed."""
+        listed = _listed(phrases)
         if isinstance(audio, str | PathLike):
             with error_context(str(audio)):
-                return self.transcribe_file(Path(audio), split_channels=False)[0]
+                return self.transcribe_file(Path(audio), split_channels=False, phrases=listed)[0]
         if not sample_rate:
             raise InputError("expected the sample_rate of an array")
         import soundfile
 
         soundfile.write(file := io.BytesIO(), mixed(as_channels(audio)), sample_rate, "FLOAT", format="WAV")
-        return self._upload(file, split_channels=False)[0]
+        return self._upload(file, split_channels=False, phrases=listed)[0]
 
-    def transcribe_file(self, path: Path, split_channels: bool, advance: Advance = lambda *_: None) -> list[Transcript]:
+    def transcribe_file(
+        self, path: Path, split_channels: bool, advance: Advance = lambda *_: None, *, phrases: Phrases = ()
+    ) -> list[Transcript]:
         """A transcript of a file's mixed channels, or one of each."""
         with ExitStack() as stack:
             if not (file := stack.enter_context(open_bytes(path))).seekable():
                 shutil.copyfileobj(file, file := stack.enter_context(tempfile.TemporaryFile()))
-            transcripts = self._upload(file, split_channels)
+            transcripts = self._upload(file, split_channels, phrases)
         advance(1, 0)
         return transcripts
 
-    def _upload(self, file: IO[bytes], split_channels: bool) -> list[Transcript]:
+    def _upload(self, file: IO[bytes], split_channels: bool, phrases: Phrases) -> list[Transcript]:
         job, size, reading = self._model.start_job(), file.seek(0, io.SEEK_END), threading.Lock()
 
         def parts() -> Iterator[pb.RecognizeRequest]:
-            yield pb.RecognizeRequest(model_name=job.key.name, model_id=job.key.id, split_channels=split_channels)
+            yield pb.RecognizeRequest(
+                model_name=job.key.name, model_id=job.key.id, split_channels=split_channels, phrases=phrases
+            )
             for start in range(0, size, BLOCK_BYTES):
                 with reading:  # a failed call's thread may still be here
                     file.seek(start)
@@ -83,7 +95,12 @@ class RemoteRecognizer:
                 job.recover(error, "the recording")
 
     def stream(
-        self, packets: Iterable[Packet], sample_rate: int, endpoint: Mapping[str, object] | None = None
+        self,
+        packets: Iterable[Packet],
+        sample_rate: int,
+        endpoint: Mapping[str, object] | None = None,
+        *,
+        phrases: Iterable[str] | None = None,
     ) -> Iterator[Transcript]:
         """Partial results as `packets` arrive, and a final one for each utterance that has words.
 
@@ -93,7 +110,7 @@ class RemoteRecognizer:
         if not 0 < sample_rate < 2**32:
             raise InputError(f"expected a sample rate in Hz, found {sample_rate}")
         options = {name: str(value) for name, value in (endpoint or {}).items()}
-        config = pb.LiveConfig(sample_rate=sample_rate, endpoint=options)
+        config = pb.LiveConfig(sample_rate=sample_rate, endpoint=options, phrases=_listed(phrases))
         job = self._model.start_job()
         settled = dropped = 0  # in bytes
         with closing(ReadAhead(as_pcm(packets), len, 2 * sample_rate * _BACKLOG_SECONDS)) as backlog:
@@ -127,6 +144,10 @@ class RemoteRecognizer:
             raise from_rpc_error(error, server.address) from None
         finally:
             responses.cancel()
+
+
+def _listed(phrases: Iterable[str] | None) -> Phrases:
+    return () if phrases is None else check_phrases(phrases)
 
 
 def _without_first(packets: Iterator[bytes], size: int) -> Iterator[bytes]:

@@ -62,6 +62,8 @@ def _read(context: Any, builder: Any, kind: Any, words: Iterator[Any]) -> Any:
     """The value of a `kind` that the next words stand for."""
     if isinstance(kind, types.BaseTuple):
         return context.make_tuple(builder, kind, [_read(context, builder, item, words) for item in kind])
+    if kind == types.none:
+        return context.get_dummy_value()
     word = builder.load(next(words))
     if isinstance(kind, types.Float):
         return context.cast(builder, builder.bitcast(word, ir.DoubleType()), types.float64, kind)

@@ -47,7 +47,8 @@ def inline(function: Callable[P, R]) -> Callable[P, R]:
 def kernel(function: Callable[P, R]) -> Callable[P, R]:
     """Mark a function that Python calls, and that is compiled for the types that it is given.
 
-    It takes contiguous arrays, numbers and tuples of these, by position. It returns nothing, an integer or a pair.
+    It takes contiguous arrays, numbers, None and tuples of these, by position. It returns nothing, an integer or a
+    pair. Code behind a test that an argument is not None is left out where it is.
     """
     entries: dict[object, Callable[[Any], None]] = {}
 
@@ -78,6 +79,8 @@ def _processor() -> tuple[str, str]:
 
 def _flatten(value: Any, words: list[int]) -> object:
     """Append the words that stand for `value`, as `compiler` reads them, and return its type."""
+    if value is None:
+        return None
     if isinstance(value, tuple):
         return type(value), *(_flatten(item, words) for item in value)
     if isinstance(value, np.ndarray):

@@ -59,9 +59,10 @@ def decode_command(setup: DecodeSetup, tables: Path, extra_options: Mapping[str,
             options["segments"] = tables / "segments"
     options |= setup.beams.search_options
     options |= {"allow_partial": True, "search": setup.search, "transition_model": setup.transition_model}
-    files: Command = [setup.model_folder.network, setup.graph / "HCLG.fst", inputs]
+    files: Command = [setup.model_folder.network, *setup.graph_files, inputs]
     arguments = to_arguments({**options, **extra_options})
-    return [*_BRIDGE, "nnet3-latgen-faster", *arguments, "--", *files, "ark:-", f"ark,t,f:{tables}/words.int"]
+    program = "nnet3-latgen-faster-lookahead" if setup.is_composed else "nnet3-latgen-faster"
+    return [*_BRIDGE, program, *arguments, "--", *files, "ark:-", f"ark,t,f:{tables}/words.int"]
 
 
 def storage_commands(setup: DecodeSetup) -> list[Command]:
@@ -81,7 +82,7 @@ def best_path_commands(setup: DecodeSetup, tables: Path) -> list[Command]:
 def input_files(setup: DecodeSetup, *, from_audio: bool) -> list[Path]:
     """The files that every job reads, apart from its data."""
     folder = setup.model_folder
-    files = [folder.network, setup.transform, setup.counts, setup.transition_model, setup.graph / "HCLG.fst"]
+    files = [folder.network, setup.transform, setup.counts, setup.transition_model, *setup.graph_files]
     online_options, stats = setup.online_cmvn or ([], None)
     recipe_options = (*online_options, *setup.options("cmvn_opts"), *setup.options("delta_opts"))
     files += [Path(word.removeprefix("--config=")) for word in recipe_options if word.startswith("--config=")]

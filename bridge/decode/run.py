@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from bridge.asr.discovery import DecodeOverrides, chosen_file, find_setup
+from bridge.asr.graphs import read_words
 from bridge.asr.network_input import NetworkInput
 from bridge.asr.setup import DecodeSetup
 from bridge.decode.data_dir import DataDir
@@ -20,7 +21,6 @@ from bridge.decode.preflight import check_sizes, check_tokens
 from bridge.decode.scoring import read_transcripts, write_ctm, write_wer
 from bridge.errors import BridgeError, InputError
 from bridge.kaldi.programs import first_error, use_kaldi
-from bridge.kaldi.symbols import Symbols
 from bridge.kaldi.text import to_text, write_lines, write_map
 from bridge.model.folder import ModelFolder
 from bridge.model.source import open_source
@@ -41,6 +41,8 @@ def decode(
             open_source(folder.network, chosen_file(overrides.feature_transform, folder.transform))
         )
         setup = find_setup(folder, source, overrides)
+        if setup.is_composed and setup.search == "kaldi":
+            raise InputError(f"{setup.graph} has no HCLG.fst, which Kaldi's search needs: expected --search=bridge")
         data = DataDir.read(data_folder, setup)
         if data.needs_features:
             features = NetworkInput(setup)
@@ -59,7 +61,7 @@ def decode(
 
 
 def _run_and_score(setup: DecodeSetup, model_id: str, data: DataDir, out: Path, nj: int, placement: Placement) -> str:
-    symbols = Symbols(setup.graph / "words.txt")
+    symbols = read_words(setup)
     with locked(out):
         has_results = (out / "text").exists()
         jobs, waiting, run = [], [], os.urandom(4).hex()

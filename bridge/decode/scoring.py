@@ -42,7 +42,7 @@ def write_ctm(setup: DecodeSetup, data: DataDir, jobs: Sequence[Job], symbols: S
         log_file=jobs[0].out / "log" / "ctm.log",
     )
     rows = (line.rstrip(" ").rpartition(" ") for line in text.split("\n") if line)
-    write_lines(out / "ctm", (f"{times} {symbols.word(number)}" for times, _, number in rows))
+    write_lines(out / "ctm", (f"{times} {symbols.word(int(number))}" for times, _, number in rows))
 
 
 def write_wer(
@@ -66,7 +66,7 @@ def write_wer(
     # With every reference, the report itself says if some were left out.
     lines = _score(data.references, transcripts)
     if setup.ctc:
-        unknown = sum(word not in symbols.words for word in words)
+        unknown = sum(symbols.find(word) is None for word in words)
         lines.append(f"Greedy WER {_score(data.references, greedy)[0].removeprefix('%WER ')}")
         lines.append(f"Out of vocabulary (OOV) {100 * unknown / len(words):.2f}% [ {unknown} / {len(words)} ]")
     write_lines(out / "wer", lines)

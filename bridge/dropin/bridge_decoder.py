@@ -25,7 +25,8 @@ from bridge.model.input_file import InputFile
 from bridge.search.beam_search import BeamSearch, BestPath
 from bridge.search.determinize import determinize
 from bridge.search.graph import Graph
-from bridge.search.graph_files import load_graph, read_graphs
+from bridge.search.graph_files import HalfFiles, load_graph, load_halves, read_graphs
+from bridge.search.halves import Halves
 from bridge.search.lattice_format import encode_lattice
 
 log = logging.getLogger(__name__)
@@ -41,11 +42,12 @@ class _Result:
 
 @contextmanager
 def open_bridge_decoder(
-    options: DecoderOptions, model: InputFile, graphs: InputFile | str, outputs: Sequence[str]
+    options: DecoderOptions, model: InputFile, graphs: InputFile | HalfFiles | str, outputs: Sequence[str]
 ) -> Iterator[Decoder]:
     """Open our decoder.
 
-    `graphs` is one graph, or the rspecifier of a table. No output is opened until the other inputs are read.
+    `graphs` is one graph, whole or in halves, or the rspecifier of a table. No output is opened until the other
+    inputs are read.
     """
     with ExitStack() as stack:
         decoder = _BridgeDecoder(options, model, graphs, outputs, stack)
@@ -58,21 +60,24 @@ class _BridgeDecoder(Decoder):
         self,
         options: DecoderOptions,
         model: InputFile,
-        graphs: InputFile | str,
+        graphs: InputFile | HalfFiles | str,
         outputs: Sequence[str],
         stack: ExitStack,
     ) -> None:
         self._options = options
         with model.reading_kaldi() as reader:
             self._transitions = TransitionModel.read(reader)
-        self._graphs_name = graphs if isinstance(graphs, str) else graphs.name
-        self._graphs: deque[Graph] = deque()
+        self._graphs: deque[Graph | Halves] = deque()
+        self.keys = None
         if isinstance(graphs, str):
-            self.keys = self._read_keys(graphs)
+            self._graphs_name, self.keys = graphs, self._read_keys(graphs)
+        elif isinstance(graphs, HalfFiles):
+            self._graphs_name = f"{graphs.lexicon.name} and {graphs.grammar.name}"
+            self._graphs.append(load_halves(graphs, self._transitions)[0])
         else:
-            self.keys = None
+            self._graphs_name = graphs.name
             self._graphs.append(load_graph(graphs, self._transitions))
-        self._symbols = Symbols(Path(options.word_symbol_table)) if options.word_symbol_table else None
+        self._symbols = Symbols.read(Path(options.word_symbol_table)) if options.word_symbol_table else None
         self._write_lattice = stack.enter_context(open_writer(outputs[0]))
         self._path_writers = [stack.enter_context(open_writer(output)) if output else None for output in outputs[1:]]
         self._workers = stack.enter_context(OrderedWorkers(options.num_threads, options.num_threads_total, self._write))
@@ -105,10 +110,10 @@ class _BridgeDecoder(Decoder):
             self._graphs.append(graph)
             yield key
 
-    def _next_graph(self) -> Graph:
+    def _next_graph(self) -> Graph | Halves:
         return self._graphs[0] if self.keys is None else self._graphs.popleft()
 
-    def _search(self, key: str, graph: Graph, blocks: Iterable[Array]) -> _Result:
+    def _search(self, key: str, graph: Graph | Halves, blocks: Iterable[Array]) -> _Result:
         """Search one utterance and encode its lattice. It runs on a worker's thread."""
         options, warnings = self._options, []
         if not hasattr(self._per_thread, "search"):
@@ -152,7 +157,7 @@ class _BridgeDecoder(Decoder):
             if write:
                 write.encoded(key, encode_integers(ids, binary=write.binary))
         if self._symbols:
-            sys.stderr.buffer.write(to_bytes(" ".join([key, *map(self._symbols.word, path.words), "\n"])))
+            sys.stderr.buffer.write(to_bytes(" ".join([key, *map(self._symbols.word, path.words.tolist()), "\n"])))
         self._write_lattice.encoded(key, result.lattice)
         frames, log_likelihood = len(path.alignment), -(path.graph_cost + path.acoustic_cost)
         log.info("Log-like per frame for utterance %s is %g over %d frames.", key, log_likelihood / frames, frames)

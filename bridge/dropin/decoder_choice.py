@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from bridge.dropin.decoder import Decoder
+from bridge.dropin.fallback import hand_over
 from bridge.dropin.kaldi_decoder import open_kaldi_decoder
 from bridge.dropin.options import DecoderOptions
-from bridge.errors import UnsupportedGraphError
+from bridge.errors import InputError, UnsupportedGraphError
 from bridge.kaldi.specifiers import is_rspecifier
 from bridge.model.input_file import InputFile
 from bridge.search.options import choose_search
@@ -36,3 +37,23 @@ def open_decoder(options: DecoderOptions, model: InputFile, graph: str, outputs:
                 log.warning("Using Kaldi's decoder, because of %s", error)
                 graph = graphs.share() if isinstance(graphs, InputFile) else graph
         yield decoder or stack.enter_context(open_kaldi_decoder(options, model.share(), graph, outputs))
+
+
+@contextmanager
+def open_composing_decoder(
+    argv: Sequence[str], options: DecoderOptions, model: InputFile, halves: Sequence[str], outputs: Sequence[str]
+) -> Iterator[Decoder]:
+    """Like `open_decoder`, for a graph in `halves`. Kaldi's search of one comes only with Kaldi's network."""
+    from bridge.dropin.bridge_decoder import open_bridge_decoder
+    from bridge.search.graph_files import HalfFiles
+
+    options.validate()
+    if choose_search(options.search) == "kaldi":
+        hand_over(argv, options, [model], InputError("only Kaldi's whole program has its search for such a graph"))
+    with ExitStack() as stack:
+        files = HalfFiles.open(halves, stack)
+        try:
+            decoder = stack.enter_context(open_bridge_decoder(options, model, files, outputs))
+        except UnsupportedGraphError as error:
+            hand_over(argv, options, [model, *files], error)
+        yield decoder

@@ -16,15 +16,15 @@ _BESIDE_A_GRAPH = ("words.txt", "phones.txt", "word_boundary.int", "phones/word_
 
 
 def guard_inputs(
-    outputs: Sequence[str], model: str, rspecifier: str, args: StandardOptions, graph: str = ""
+    outputs: Sequence[str], model: str, rspecifier: str, args: StandardOptions, *graph: str
 ) -> OutputGuard:
     """Refuse `outputs` that would overwrite a command's model, features, graph, or any file that an option names."""
     require_table(rspecifier)
     options = {name: value for name, value in vars(args).items() if isinstance(value, str)}
     guard = OutputGuard(*outputs, options.pop("greedy_path", None))
-    guard.protect(model, rspecifier, graph, *(options.get(name) for name in _FILE_OPTIONS))
+    guard.protect(model, rspecifier, *graph, *(options.get(name) for name in _FILE_OPTIONS))
     if os.path.isfile(model):
         guard.protect(*ModelFolder.find(Path(model)).parts)
-    if os.path.isfile(graph):
-        guard.protect(*(Path(graph).parent / name for name in _BESIDE_A_GRAPH))
+    for file in filter(os.path.isfile, graph):
+        guard.protect(*(Path(file).parent / name for name in _BESIDE_A_GRAPH))
     return guard

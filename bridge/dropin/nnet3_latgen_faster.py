@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from bridge.dropin.decoder import look_up
-from bridge.dropin.decoder_choice import open_decoder
+from bridge.dropin.decoder_choice import open_composing_decoder, open_decoder
 from bridge.dropin.guard import guard_inputs
 from bridge.dropin.ivectors import with_ivectors
 from bridge.dropin.network import open_forwarder
@@ -19,10 +19,14 @@ from bridge.model.source import open_source
 
 
 def nnet3_latgen_faster(
-    argv: Sequence[str], args: LatgenOptions, model: str, graph: str, rspecifier: str, *outputs: str
+    argv: Sequence[str], args: LatgenOptions, model: str, graph: Sequence[str], rspecifier: str, *outputs: str
 ) -> None:
-    """Run the network and search its output. `outputs` are for lattices and, optionally, words and alignments."""
-    guard = guard_inputs(outputs, model, rspecifier, args, graph)
+    """Run the network and search its output.
+
+    `graph` names one file or table, or else the three files of a graph that is composed during the search. `outputs`
+    are for lattices and, optionally, words and alignments.
+    """
+    guard = guard_inputs(outputs, model, rspecifier, args, *graph)
     if args.threads == 1:  # the job has been given as many cores as it has decoding threads
         args.threads = max(args.num_threads, 1)
     with ExitStack() as stack:
@@ -38,7 +42,10 @@ def nnet3_latgen_faster(
         )
         forwarder = stack.enter_context(open_forwarder(argv, args, source, options, guard))
         transitions = InputFile(args.transition_model, stack) if args.transition_model else source.network
-        decoder = stack.enter_context(open_decoder(args, transitions, graph, outputs))
+        if len(graph) == 1:
+            decoder = stack.enter_context(open_decoder(args, transitions, graph[0], outputs))
+        else:
+            decoder = stack.enter_context(open_composing_decoder(argv, args, transitions, graph, outputs))
         if decoder.keys is None:
             inputs = read_inputs(rspecifier, args, forwarder, guard)
         elif forwarder.sample_rate:

@@ -1,4 +1,4 @@
-"""Read OpenFst's const and vector FSTs with standard arcs, as flat arrays."""
+"""Read OpenFst's FSTs with standard arcs, as flat arrays."""
 
 import re
 import struct
@@ -8,7 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from bridge.errors import InputError, UnsupportedGraphError
+from bridge.kaldi.ngram_fst import START, read_ngrams
 from bridge.kaldi.objects import Array, ObjectReader
+from bridge.kaldi.symbols import SymbolTable, read_binary_symbols, read_string
 from bridge.kaldi.text import to_text
 
 MAGIC = struct.pack("<i", 2125659606)
@@ -16,10 +18,10 @@ ARC = np.dtype([("ilabel", "<i4"), ("olabel", "<i4"), ("weight", "<f4"), ("next"
 
 _CONST_STATE = np.dtype([("final", "<f4"), ("first", "<u4"), ("arcs", "<u4"), ("epsilons", "<u4", 2)])
 _VECTOR_STATE = np.dtype([("final", "<f4"), ("arcs", "<i8")])
-_SYMBOLS_MAGIC = struct.pack("<i", 2125658996)
+_ADD_ON_MAGIC = struct.pack("<i", 446681434)
 _HAS_INPUT_SYMBOLS, _HAS_OUTPUT_SYMBOLS, _IS_ALIGNED = 1, 2, 4
 _ALIGNMENT_BYTES = 16
-_OLDEST_VERSION = {"const": 1, "vector": 2}
+_OLDEST_VERSION = {"const": 1, "vector": 2, "ngram": 4, "olabel_lookahead": 1}
 _UNKNOWN_COUNT = -1
 
 
@@ -36,35 +38,93 @@ class Fst(NamedTuple):
     """[arcs] of ARC."""
 
 
+class Reachability(NamedTuple):
+    """For each state of an olabel_lookahead FST, the output labels that can come next. Its lengths are unchecked."""
+
+    final_label: int
+    """It stands for reaching a final state first."""
+    sets: Array
+    """int32. For each state: its number of ranges, in two values; each range's first label and end; one spare value."""
+
+
+class FstFile(NamedTuple):
+    """An FST, with what else its file holds."""
+
+    fst: Fst
+    words: SymbolTable
+    """Its output symbols; empty if it has none."""
+    reachability: Reachability | None = None
+
+
 def read_fst(reader: ObjectReader) -> Fst:
-    """The binary FST at the reader's position, or one in the text form of Kaldi's tables. Its indices are checked."""
-    fst = _read_text(reader) if reader.stream.peek(1)[:1].isspace() else _read_binary(reader)
+    """The const or vector FST at the reader's position, or one in the text form of Kaldi's tables.
+
+    Its indices are checked.
+    """
+    is_text = reader.stream.peek(1)[:1].isspace()
+    fst = _read_text(reader) if is_text else _read_binary(reader, ("const", "vector"), keep_words=False).fst
     _validate(fst)
     return fst
 
 
-def _read_binary(reader: ObjectReader) -> Fst:
+def read_fst_file(reader: ObjectReader, *, keep_words: bool) -> FstFile:
+    """Like `read_fst`, for the half of a graph that fills a file. It may also be an ngram or olabel_lookahead FST."""
+    file = _read_binary(reader, tuple(_OLDEST_VERSION), keep_words=keep_words)
+    _validate(file.fst)
+    return file
+
+
+def _read_binary(reader: ObjectReader, types: tuple[str, ...], *, keep_words: bool) -> FstFile:
     if (magic := bytes(reader.read(4))) != MAGIC:
         raise InputError(f"expected a binary FST, as fstcompile writes; found {magic!r}")
     fst_type, arc_type = _type_name(reader), _type_name(reader)
     if arc_type != "standard":
         raise InputError(f"expected an FST with standard arcs, found {arc_type} arcs")
-    if fst_type not in _OLDEST_VERSION:
-        raise UnsupportedGraphError(f"its FST type is {fst_type}, not const or vector")
+    if fst_type not in types:
+        raise UnsupportedGraphError(f"its FST type is {fst_type}, not {' or '.join(types)}")
     version, flags, _, start, states, arcs = struct.unpack("<iiQqqq", reader.read(40))
-    if version < _OLDEST_VERSION[fst_type] or states < (_UNKNOWN_COUNT if fst_type == "vector" else 0):
+    if version < _OLDEST_VERSION[fst_type] or states < (0 if fst_type == "const" else _UNKNOWN_COUNT):
         raise InputError(f"its header is damaged: it claims version {version} and {states} states")
-    for flag in (_HAS_INPUT_SYMBOLS, _HAS_OUTPUT_SYMBOLS):
-        if flags & flag:
-            _skip_symbols(reader)
+    if flags & _HAS_INPUT_SYMBOLS:
+        read_binary_symbols(reader, keep=False)
+    words = read_binary_symbols(reader, keep=keep_words) if flags & _HAS_OUTPUT_SYMBOLS else SymbolTable.of([], [])
+    if fst_type == "olabel_lookahead":
+        return _read_lookahead(reader, keep_words=keep_words)
+    if fst_type == "ngram":
+        return FstFile(_read_ngram(reader), words)
     if fst_type == "vector":
-        return _read_vector(reader, start, states)
+        return FstFile(_read_vector(reader, start, states), words)
     is_aligned = version == 1 or bool(flags & _IS_ALIGNED)
     table = _read_records(reader, _CONST_STATE, states, is_aligned)
-    first_arc = _running_total(table["arcs"])
+    first_arc = running_total(table["arcs"])
     if first_arc[-1] != arcs or (first_arc[:-1] != table["first"]).any():
         raise InputError(f"it is damaged: its states do not add up to the {arcs} arcs that its header claims")
-    return Fst(start, table["final"].copy(), first_arc, _read_records(reader, ARC, arcs, is_aligned))
+    return FstFile(Fst(start, table["final"].copy(), first_arc, _read_records(reader, ARC, arcs, is_aligned)), words)
+
+
+def _read_lookahead(reader: ObjectReader, *, keep_words: bool) -> FstFile:
+    """A const FST, and then the labels that each of its states can reach."""
+    if reader.read(4) != _ADD_ON_MAGIC:
+        raise InputError("it is damaged: expected the FST that its lookahead is for")
+    file = _read_binary(reader, ("const",), keep_words=keep_words)
+    # It has an addition; none for input labels; one for output labels; which says that it is not for input labels.
+    if reader.read(4) != bytes([True, False, True, False]):
+        raise InputError("it is damaged: expected the lookahead for its output labels")
+    if reader.read(1) != b"\0":  # pairs of old and new labels, which the grammar has had applied already
+        reader.read(8 * int.from_bytes(reader.read(8), "little"))
+    final_label, states = struct.unpack("<iq", reader.read(12))
+    if states != len(file.fst.finals):
+        raise InputError(f"it is damaged: it has {len(file.fst.finals)} states, but a lookahead for {states}")
+    rest = reader.stream.read()
+    return file._replace(reachability=Reachability(final_label, np.frombuffer(rest, "<i4", len(rest) // 4)))
+
+
+def _read_ngram(reader: ObjectReader) -> Fst:
+    ngrams = read_ngrams(reader)
+    arcs = np.empty(len(ngrams.words), ARC)
+    arcs["ilabel"] = arcs["olabel"] = ngrams.words
+    arcs["weight"], arcs["next"] = ngrams.weights, ngrams.targets
+    return Fst(START, ngrams.finals, running_total(ngrams.arc_counts), arcs)
 
 
 def _read_vector(reader: ObjectReader, start: int, states: int) -> Fst:
@@ -74,7 +134,7 @@ def _read_vector(reader: ObjectReader, start: int, states: int) -> Fst:
         heads += (head := read(_VECTOR_STATE.itemsize))
         arcs += read(int.from_bytes(head[4:], "little") * ARC.itemsize)
     table = np.frombuffer(heads, _VECTOR_STATE)
-    return Fst(start, table["final"].copy(), _running_total(table["arcs"]), np.frombuffer(arcs, ARC))
+    return Fst(start, table["final"].copy(), running_total(table["arcs"]), np.frombuffer(arcs, ARC))
 
 
 def _read_records(reader: ObjectReader, dtype: np.dtype[np.void], count: int, is_aligned: bool) -> Array:
@@ -83,24 +143,10 @@ def _read_records(reader: ObjectReader, dtype: np.dtype[np.void], count: int, is
     return np.frombuffer(reader.read(count * dtype.itemsize), dtype)
 
 
-def _string(reader: ObjectReader) -> bytes:
-    return bytes(reader.read(int.from_bytes(reader.read(4), "little")))
-
-
 def _type_name(reader: ObjectReader) -> str:
-    if not re.fullmatch(rb"\w{1,64}", name := _string(reader)):
+    if not re.fullmatch(rb"\w{1,64}", name := read_string(reader)):
         raise InputError(f"its header is damaged: expected the name of a type, found {name[:20]!r}")
     return name.decode()
-
-
-def _skip_symbols(reader: ObjectReader) -> None:
-    if reader.read(4) != _SYMBOLS_MAGIC:
-        raise InputError("it is damaged: expected the symbol table that its header announces")
-    _string(reader)
-    _, count = struct.unpack("<qQ", reader.read(16))
-    for _ in range(count):
-        _string(reader)
-        reader.read(8)
 
 
 def _read_text(reader: ObjectReader) -> Fst:
@@ -125,7 +171,7 @@ def _read_text(reader: ObjectReader) -> Fst:
         return Fst(
             0 if states else -1,
             np.array([finals.get(state, np.inf) for state in range(len(states))], np.float32),
-            _running_total(np.bincount(np.array(sources, np.int64), minlength=len(states))),
+            running_total(np.bincount(np.array(sources, np.int64), minlength=len(states))),
             np.array(arcs, ARC)[np.argsort(sources, kind="stable")],
         )
 
@@ -138,7 +184,8 @@ def _text_lines(reader: ObjectReader) -> Iterator[list[bytes]]:
         yield fields
 
 
-def _running_total(counts: Array) -> Array:
+def running_total(counts: Array) -> Array:
+    """Where each of some runs of those lengths begins, and the last ends."""
     return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
 
 

@@ -19,7 +19,8 @@ _SUBSAMPLING = "frame_subsampling_factor"
 # chain2, prepare_online_decoding.sh and Vosk each keep the factor among other settings.
 _CONFIGS = ("conf/model.conf", "conf/online.conf")
 _SETTINGS = ("init/info.txt", *_CONFIGS)
-# HCLr.fst is half of a graph that is composed during the search.
+# The files of a graph that is composed during the search.
+HALVES = ("HCLr.fst", "Gr.fst", "disambig_tid.int")
 _GRAPHS = ("HCLG.fst", "graph/HCLG.fst", "HCLr.fst", "graph/HCLr.fst")
 _OTHER_PARTS = (
     *("cmvn_opts", "delta_opts", "splice_opts", "online_cmvn", "online_cmvn_opts"),

@@ -10,8 +10,10 @@ from bridge.errors import InputError
 from bridge.kaldi.objects import Array
 from bridge.kaldi.transition_model import TransitionModel
 from bridge.search.backward import Survivors, prune, trace_back
+from bridge.search.composed_graph import ComposedGraph
 from bridge.search.forward import Beams, Scores, Stop, Workspace, advance
 from bridge.search.graph import LOWEST_COST, UNREACHABLE, Graph
+from bridge.search.halves import Halves
 from bridge.search.lattice import Lattice, state_lattice
 from bridge.search.options import SearchOptions
 from bridge.search.trellis import Trellis
@@ -50,17 +52,19 @@ class BeamSearch:
     _work: Workspace
 
     def __init__(self, transitions: TransitionModel, options: SearchOptions, *, is_frugal: bool = False) -> None:
-        """One that `is_frugal` prunes more often, for where there are many at once."""
+        """One that `is_frugal` prunes more often and keeps fewer composed states, for where there are many."""
         options.validate()
         self._most_room = _LEAST_ROOM if is_frugal else _PREFERRED_MOST_ROOM
         self._transitions, self._pdf_count = transitions, transitions.pdf_count
         self._beams = Beams(_capped(options.beam), _capped(options.beam_delta), options.max_active, options.min_active)
         self._scale, self._lattice_beam = _capped(options.acoustic_scale), _capped(options.lattice_beam)
+        self._composed, self._is_composing = ComposedGraph(transitions, is_frugal=is_frugal), False
         self._allocate()
 
-    def start(self, graph: Graph) -> None:
+    def start(self, graph: Graph | Halves) -> None:
         """Begin an utterance. `graph` must have been prepared with this search's transition model."""
-        self._graph = graph
+        self._is_composing = isinstance(graph, Halves)
+        self._graph = self._composed.start(graph) if isinstance(graph, Halves) else graph
         self._frames_made = self._links_kept = self._links_after_full_pruning = 0
         self._pruned_at = (0, 0)
         self._work.slots.fill(0)
@@ -80,16 +84,24 @@ class BeamSearch:
             done = max(self._frames_made - first, 0)
             rest = Scores(scores.log_likelihoods[done:], scores.scale, scores.highest[done:])
             trellis = self._trellis._replace(links=self._trellis.links[: self._links_kept + self._room])
-            self._frames_made, stop = advance(self._graph, trellis, self._work, self._beams, rest, self._frames_made)
+            graph, composer = self._graph, self._composed.composer if self._is_composing else None
+            self._frames_made, stop = advance(
+                graph, composer, trellis, self._work, self._beams, rest, self._frames_made
+            )
             if stop == Stop.DONE:
                 return
             if stop == Stop.NEGATIVE_CYCLE:
                 raise InputError("the graph has a cycle of epsilon arcs with a negative weight, so no path is best")
+            if stop == Stop.WORKSPACE_FULL:
+                self._work = Workspace.allocate(2 * len(self._work.expanded_at))
+                continue
             if stop == Stop.TRELLIS_FULL:
                 self._make_room()
-                self._work.slots.fill(0)
             else:
-                self._work = Workspace.allocate(2 * len(self._work.expanded_at))
+                states = self._trellis.states[self._last_tokens() if self._frames_made else slice(0)]
+                arcs = self._trellis.links["arc"][: self._link_count()]
+                self._graph = self._composed.make_room(self._frames_made, states, arcs)
+            self._work.slots.fill(0)
 
     @property
     def has_tokens(self) -> bool:

@@ -14,7 +14,8 @@ from numpy import float32, int32, uint32
 from bridge.compiled.instructions import minimum, prefetch
 from bridge.compiled.kernels import inline, kernel, signed, unsigned
 from bridge.kaldi.objects import Array
-from bridge.search.graph import UNREACHABLE, Graph
+from bridge.search.compose import Composer, resolve
+from bridge.search.graph import UNREACHABLE, UNRESOLVED, Graph
 from bridge.search.trellis import ORIGIN, Trellis
 
 _INFINITY = float32(np.inf)
@@ -67,15 +68,16 @@ class Stop(IntEnum):
     TRELLIS_FULL = 1
     WORKSPACE_FULL = 2
     NEGATIVE_CYCLE = 3
+    GRAPH_FULL = 4
 
 
 @kernel
 def advance(
-    graph: Graph, trellis: Trellis, work: Workspace, beams: Beams, scores: Scores, frame: int
+    graph: Graph, composer: Composer | None, trellis: Trellis, work: Workspace, beams: Beams, scores: Scores, frame: int
 ) -> tuple[int, Stop]:
     """Make frame number `frame` and those after it, until the scores are used up. Frame 0 takes none.
 
-    Returns the number of the first frame that was not made.
+    A `composer` adds states to the graph as paths reach them. Returns the number of the first frame that was not made.
     """
     frames, first_scored = trellis.frames, max(frame, 1)
     while frame < first_scored + len(scores.highest):
@@ -91,11 +93,15 @@ def advance(
             link_end, best = _expand(graph, trellis, active, scores, frame - first_scored, beam, frames[frame])
             if link_end < 0:
                 return frame, Stop.TRELLIS_FULL
+        if composer is not None:
+            link_end = _resolve_links(graph, composer, trellis, frames[frame].first_link, link_end, best + beam)
+            if link_end < 0:
+                return frame, Stop.GRAPH_FULL
         frames[frame].offset, frames[frame].first_epsilon = best, link_end
         token_end = _merge(trellis, work, frames[frame])
         if token_end < 0:
             return frame, Stop.WORKSPACE_FULL
-        token_end, link_end, stop = _follow_epsilons(graph, trellis, work, frames[frame], token_end, beam)
+        token_end, link_end, stop = _follow_epsilons(graph, composer, trellis, work, frames[frame], token_end, beam)
         if stop != Stop.DONE:
             return frame, stop
         frame += 1
@@ -198,6 +204,23 @@ def _expand(
 
 
 @inline
+def _resolve_links(graph: Graph, composer: Composer, trellis: Trellis, first: int, end: int, cutoff: float32) -> int:
+    """Compose the states that the links up to `cutoff` lead to, and drop the other links. Returns their end, or -1."""
+    links, kept = trellis.links, unsigned(first)
+    for index in range(unsigned(first), unsigned(end)):
+        old, new = links[index], links[kept]
+        new.source, new.target, new.arc, new.cost = old.source, old.target, old.arc, old.cost
+        kept += unsigned(trellis.costs[new.source] + new.cost <= cutoff)
+    for index in range(unsigned(first), kept):
+        link = links[index]
+        if link.target == UNRESOLVED:
+            link.target = resolve(graph, composer, signed(link.arc))
+            if link.target == UNRESOLVED:
+                return -1
+    return signed(kept)
+
+
+@inline
 def _home_slot(slots: Array, state: uint32) -> int:
     return unsigned(uint32(state * _GOLDEN_RATIO)) * unsigned(len(slots)) >> unsigned(32)
 
@@ -236,7 +259,13 @@ def _merge(trellis: Trellis, work: Workspace, frame: Any) -> int:
 
 @inline
 def _follow_epsilons(
-    graph: Graph, trellis: Trellis, work: Workspace, frame: Any, token_end: int, beam: float32
+    graph: Graph,
+    composer: Composer | None,
+    trellis: Trellis,
+    work: Workspace,
+    frame: Any,
+    token_end: int,
+    beam: float32,
 ) -> tuple[int, int, Stop]:
     """Follow epsilon arcs within the frame, in rounds, until no cost falls. Returns the tokens' and links' ends."""
     states, costs, links, link_end = trellis.states, trellis.costs, trellis.links, frame.first_epsilon
@@ -259,6 +288,9 @@ def _follow_epsilons(
             stop = index + graph.states[index - _ONE].epsilons
             while index < stop and cost + graph.arcs[index].weight < beam:
                 arc = graph.arcs[index]
+                if composer is not None:  # noqa: SIM102 (numba drops a branch only if this is its whole test)
+                    if arc.next == UNRESOLVED and resolve(graph, composer, signed(index)) == UNRESOLVED:
+                        return signed(0), 0, Stop.GRAPH_FULL
                 if link_end == len(links):
                     return signed(0), 0, Stop.TRELLIS_FULL
                 if end - first == room:

@@ -15,6 +15,7 @@ import numpy as np
 
 from bridge.asr.discovery import DecodeOverrides
 from bridge.asr.live import LiveSystem, live_results
+from bridge.asr.setup import DecodeSetup
 from bridge.asr.transcriber import Transcriber
 from bridge.engine.engine import Engine
 from bridge.engine.local_model import LocalModel
@@ -108,6 +109,7 @@ class ServedModel(contextlib.ExitStack):
     def describe(self, name: str) -> pb.Model:
         """What clients are told of it."""
         model, description = self.model, self.model.description
+        setup = self.transcriber and self.transcriber.setup
         return pb.Model(
             id=model.model_id,
             name=name,
@@ -121,6 +123,7 @@ class ServedModel(contextlib.ExitStack):
             frame_subsampling_factor=model.subsampling,
             recognizes=self.transcriber is not None,
             recognizes_live=self.live is not None,
+            takes_phrases=isinstance(setup, DecodeSetup) and bool(setup.halves),
         )
 
     def time_live_trial(self) -> tuple[float, float]:

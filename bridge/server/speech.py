@@ -13,7 +13,7 @@ import grpc
 
 from bridge.asr.live import LiveStream
 from bridge.asr.transcriber import transcribe_audio
-from bridge.errors import InputError
+from bridge.errors import InputError, error_context
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
 from bridge.rpc.transcripts import encode_transcript
 from bridge.rpc.transport import MAX_UTTERANCE_BYTES
@@ -45,6 +45,8 @@ class Speech:
             raise InputError(f"{name}: {lease.served.refusal}")
         if not transcriber.has_word_times:
             raise InputError(f"the graph of {name} has no word_boundary.int, so its words would have no times")
+        with error_context(name):
+            transcriber = transcriber.with_phrases(first.phrases or None)
         done, limit = 0.0, self._engine.longest_recording
 
         def advance(share: float, seconds: float) -> None:
@@ -71,6 +73,8 @@ class Speech:
         """One stream's responses. `watchdog` is fed whenever it moves."""
         if not (system := lease.served.live):
             raise InputError(f"{lease.info.name}: {lease.served.refusal}")
+        with error_context(lease.info.name):
+            system = system.with_phrases(config.phrases or None)
         with self.load.admit(), closing(LiveStream(system, config.sample_rate, config.endpoint)) as stream:
             second, settled, counted, spent = 2 * config.sample_rate, 0.0, 0.0, time.thread_time()
             parts = (packet[at : at + second] for packet in packets for at in range(0, len(packet), second))

@@ -45,6 +45,7 @@ class RecognizeRequest(_message.Message):
     MODEL_ID_FIELD_NUMBER: _builtins.int
     AUDIO_FIELD_NUMBER: _builtins.int
     SPLIT_CHANNELS_FIELD_NUMBER: _builtins.int
+    PHRASES_FIELD_NUMBER: _builtins.int
     model_name: _builtins.str
     """As in Setup."""
     model_id: _builtins.str
@@ -52,6 +53,13 @@ class RecognizeRequest(_message.Message):
     """The bytes of a WAV, FLAC, MP3, Ogg or other audio file, at any rate."""
     split_channels: _builtins.bool
     """Give a transcript of each channel, not one of their mix."""
+    @_builtins.property
+    def phrases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """If not empty, only these are heard, and other speech is the model's unknown word. Each is some words
+        that the model knows, with spaces between them: at most 10,000 phrases, of 100,000 words in all.
+        The model must be one that `takes_phrases`.
+        """
+
     def __init__(
         self,
         *,
@@ -59,10 +67,11 @@ class RecognizeRequest(_message.Message):
         model_id: _builtins.str = ...,
         audio: _builtins.bytes = ...,
         split_channels: _builtins.bool = ...,
+        phrases: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "model_id", b"model_id", "model_name", b"model_name", "split_channels", b"split_channels"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "model_id", b"model_id", "model_name", b"model_name", "phrases", b"phrases", "split_channels", b"split_channels"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -182,6 +191,7 @@ class LiveConfig(_message.Message):
     MODEL_ID_FIELD_NUMBER: _builtins.int
     SAMPLE_RATE_FIELD_NUMBER: _builtins.int
     ENDPOINT_FIELD_NUMBER: _builtins.int
+    PHRASES_FIELD_NUMBER: _builtins.int
     model_name: _builtins.str
     """As in Setup."""
     model_id: _builtins.str
@@ -193,6 +203,10 @@ class LiveConfig(_message.Message):
         "endpoint.rule2.min-trailing-silence": "0.3". The defaults are those of the model's folder.
         """
 
+    @_builtins.property
+    def phrases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As in RecognizeRequest."""
+
     def __init__(
         self,
         *,
@@ -200,10 +214,11 @@ class LiveConfig(_message.Message):
         model_id: _builtins.str = ...,
         sample_rate: _builtins.int = ...,
         endpoint: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        phrases: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "model_id", b"model_id", "model_name", b"model_name", "sample_rate", b"sample_rate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "model_id", b"model_id", "model_name", b"model_name", "phrases", b"phrases", "sample_rate", b"sample_rate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -755,6 +770,7 @@ class Model(_message.Message):
     FRAME_SUBSAMPLING_FACTOR_FIELD_NUMBER: _builtins.int
     RECOGNIZES_FIELD_NUMBER: _builtins.int
     RECOGNIZES_LIVE_FIELD_NUMBER: _builtins.int
+    TAKES_PHRASES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Names the weights: the SHA-256 of the network's file, in hex, then "+" and that of the feature
     transform if there is one. A file from `kaldi-bridge import` has the id of what it was made from.
@@ -779,6 +795,8 @@ class Model(_message.Message):
     recognizes: _builtins.bool
     """Whether it was served with a graph and a front end, and so takes Recognize; and RecognizeStream too."""
     recognizes_live: _builtins.bool
+    takes_phrases: _builtins.bool
+    """Whether its graph is in two halves, so that a list of phrases can replace the language model."""
     @_builtins.property
     def replaced_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The last few ids that it had before reloads."""
@@ -802,10 +820,11 @@ class Model(_message.Message):
         frame_subsampling_factor: _builtins.int = ...,
         recognizes: _builtins.bool = ...,
         recognizes_live: _builtins.bool = ...,
+        takes_phrases: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "files", b"files", "frame_subsampling_factor", b"frame_subsampling_factor", "id", b"id", "input_dim", b"input_dim", "ivector_dim", b"ivector_dim", "name", b"name", "output_dim", b"output_dim", "precision", b"precision", "recognizes", b"recognizes", "recognizes_live", b"recognizes_live", "replaced_ids", b"replaced_ids", "sample_rate", b"sample_rate", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "files", b"files", "frame_subsampling_factor", b"frame_subsampling_factor", "id", b"id", "input_dim", b"input_dim", "ivector_dim", b"ivector_dim", "name", b"name", "output_dim", b"output_dim", "precision", b"precision", "recognizes", b"recognizes", "recognizes_live", b"recognizes_live", "replaced_ids", b"replaced_ids", "sample_rate", b"sample_rate", "takes_phrases", b"takes_phrases", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

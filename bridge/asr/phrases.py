@@ -1,0 +1,100 @@
+"""The grammar for a list of phrases.
+
+It takes any number of phrases, one after another. Between them it takes other speech too, as a loop of the model's
+commonest words and the list's own, which all come out as the unknown word. Without that rival, any sound would be
+forced onto the nearest phrase.
+"""
+
+import math
+import re
+import unicodedata
+from typing import NamedTuple
+
+import numpy as np
+
+from bridge.errors import InputError
+from bridge.forward.phrases import Phrases
+from bridge.kaldi.fst import ARC, Fst, running_total
+from bridge.kaldi.symbols import Symbols
+from bridge.search.halves import Grammar, Lexicon, prepare_grammar
+from bridge.search.vocabulary import Vocabulary
+
+UNKNOWN_ID = 2**31 - 1
+_UNKNOWN_WORDS = ("[unk]", "<unk>", "<UNK>")
+# Added to the cost of each word of other speech, and of each change from phrases to other speech.
+_OTHER_WORD_COST, _CHANGE_COST = 0.0, 4.0
+_RAREST_COST = 15.0
+_BETWEEN_PHRASES, _BEFORE_OTHER_WORD, _AFTER_OTHER_WORD = range(3)
+_MOST_NAMED = 5
+
+
+class PhraseGrammar(NamedTuple):
+    """It gives the ids of the phrases' words, and UNKNOWN_ID."""
+
+    grammar: Grammar
+    other_words: list[int]
+    """The ids of the words that come out as UNKNOWN_ID."""
+
+
+def unknown_word(symbols: Symbols) -> str:
+    """How the model spells it."""
+    return next((word for word in _UNKNOWN_WORDS if symbols.find(word) is not None), _UNKNOWN_WORDS[0])
+
+
+def phrase_grammar(phrases: Phrases, symbols: Symbols, vocabulary: Vocabulary, lexicon: Lexicon) -> PhraseGrammar:
+    """Every phrase is equally likely. A phrase of just the unknown word, which Vosk's lists have, adds nothing."""
+    sentences = [phrase.split() for phrase in phrases if phrase not in _UNKNOWN_WORDS]
+    ids = {word: _find(symbols, word) for word in dict.fromkeys(word for sentence in sentences for word in sentence)}
+    listed = np.array(list(ids.values()), np.int32)
+    words = np.union1d(np.append(listed, _find(symbols, unknown_word(symbols))), vocabulary.words[vocabulary.common])
+    labels, costs = vocabulary.look_up(words)
+    is_spoken = np.append(lexicon.labels, -1)[lexicon.labels.searchsorted(labels)] == labels
+    words, labels, costs = words[is_spoken], labels[is_spoken], costs[is_spoken].clip(max=_RAREST_COST)
+    label_of = dict(zip(words.tolist(), labels.tolist(), strict=True))
+    if lacking := [word for word, number in ids.items() if number not in label_of]:
+        raise InputError(_lacking(lacking, symbols))
+
+    phrase_cost = math.log(len(sentences) or 1)
+    # So a whole phrase always costs less as itself than as other speech.
+    costs = np.where(np.isin(words, listed), costs.clip(min=phrase_cost), costs) + _OTHER_WORD_COST
+    others = zip(label_of.values(), costs.tolist(), strict=True)
+    states = [
+        [(0, 0, _CHANGE_COST, _BEFORE_OTHER_WORD)],
+        [(label, UNKNOWN_ID, cost, _AFTER_OTHER_WORD) for label, cost in others],
+        [(0, 0, 0.0, _BETWEEN_PHRASES), (0, 0, 0.0, _BEFORE_OTHER_WORD)],
+    ]
+    children: dict[tuple[int, int], int] = {}
+    for sentence in sentences:
+        state, cost = _BETWEEN_PHRASES, phrase_cost
+        *first, last = (ids[word] for word in sentence)
+        for word in first:
+            if (state, word) not in children:
+                children[state, word] = len(states)
+                states[state].append((label_of[word], word, cost, len(states)))
+                states.append([])
+            state, cost = children[state, word], 0.0
+        states[state].append((label_of[last], last, cost, _BETWEEN_PHRASES))
+    finals = np.full(len(states), np.inf, np.float32)
+    finals[_BETWEEN_PHRASES] = 0
+    arcs = np.array([arc for arcs in states for arc in arcs], ARC)
+    fst = Fst(_BETWEEN_PHRASES, finals, running_total(np.array(list(map(len, states)))), arcs)
+    return PhraseGrammar(prepare_grammar(fst), list(label_of))
+
+
+def _find(symbols: Symbols, word: str) -> int:
+    """Its id, with its accents composed or not; 0 if it has none. A disambiguation symbol is no word."""
+    spellings = (word, unicodedata.normalize("NFC", word), unicodedata.normalize("NFD", word))
+    number = next(filter(None, map(symbols.find, spellings)), 0)
+    return number if 0 < number < UNKNOWN_ID and not re.fullmatch(r"#[0-9]+", word) else 0
+
+
+def _lacking(words: list[str], symbols: Symbols) -> str:
+    def named(word: str) -> str:
+        plain = re.sub(r"^\W+|\W+$", "", word)
+        forms = (form for form in (plain, plain.lower(), plain.upper()) if form != word and _find(symbols, form))
+        return repr(word[:60]) + "".join(f" (it has {form!r})" for form in list(forms)[:1])
+
+    more = f" and {len(words) - _MOST_NAMED} more" if len(words) > _MOST_NAMED else ""
+    return (
+        f"the model has no word {', '.join(map(named, words[:_MOST_NAMED]))}{more}: expected only words that it knows"
+    )
