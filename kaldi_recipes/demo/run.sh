@@ -25,7 +25,8 @@ trap '[[ $? == 0 ]] || { tail -n 20 run.log; echo "$0 failed; see $work/run.log"
 
 echo "1/7 Recordings and features"
 SOUNDS_ROOT=$sounds "$recipe/corpus.sh"
-printf '%s\n' --sample-frequency=8000 --use-energy=false --dither=0 >corpus/mfcc.conf
+mkdir corpus/exp
+printf '%s\n' --sample-frequency=8000 --use-energy=false --dither=0 >corpus/exp/mfcc.conf
 "$recipe/features.sh" corpus data/train train
 cmvn_opts=(--norm-means=true --norm-vars=false)
 apply-cmvn "${cmvn_opts[@]}" --utt2spk=ark:data/train/utt2spk scp:data/train/cmvn.scp \
@@ -123,7 +124,7 @@ fstconvert --fst_type=vector dnn/HCLG.fst "$out/graph/HCLG.fst"
 cp lang/words.txt "$out/graph"
 cp lang/word_boundary.int "$out/graph/phones"
 cp -RL corpus/test "$out"
-cp corpus/mfcc.conf "$out/exp"
+cp corpus/exp/mfcc.conf "$out/exp"
 awk '{ print $1, "wav/" $1 ".wav" }' "$out/test/utt2spk" >"$out/test/wav.scp"
 
 echo "7/7 Test"
