@@ -80,7 +80,7 @@ def test_a_published_recurrent_model_runs_without_chunks():
         ("flat", "truncate -s 2000 ivector/final.ie", "final.ie: the data is cut short"),
         ("flat", "echo --num-ceps=12 >> mfcc.conf", "mfcc.conf gives 12 columns"),
         ("flat", "echo --left-context=5 >> ivector/splice.conf", "final.mat"),
-        ("vosk", "mv graph/HCLG.fst graph/HCLr.fst", "HCLr.fst"),
+        ("vosk", "mv graph/HCLG.fst graph/HCLr.fst", "Gr.fst"),
         ("vosk", "rm conf/mfcc.conf", "mfcc.conf"),
         ("vosk", "mkdir rescore; touch rescore/G.carpa", "G.fst"),
         ("vosk", "mkdir rescore; echo no | tee rescore/G.carpa > rescore/G.fst", "G.carpa failed"),
