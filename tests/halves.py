@@ -29,11 +29,12 @@ def demo_halves(folder, kind):
     fst_shell(
         f"""fstdeterminizestar {lang}/L_disambig.fst | fstarcsort |
           fstcomposecontext --read-disambig-syms={lang}/disambig.int contexts | fstarcsort > CL.fst
-        make-h-transducer --disambig-syms-out=disambig_tid.int contexts {lang}/tree {model} |
-          fstarcsort --sort_type=olabel | fstcompose - CL.fst | fstdeterminizestar |
+        make-h-transducer --disambig-syms-out=disambig_tid.int contexts {lang}/tree {model} Ha.fst
+        fstarcsort --sort_type=olabel Ha.fst | fstcompose - CL.fst | fstdeterminizestar |
           add-self-loops --disambig-syms=disambig_tid.int --self-loop-scale=0.1 {model} |
-          fstarcsort --sort_type=olabel | fstconvert --fst_type=olabel_lookahead --save_relabel_opairs=relabel > HCLr.fst
-        rm contexts CL.fst""",
+          fstarcsort --sort_type=olabel |
+          fstconvert --fst_type=olabel_lookahead --save_relabel_opairs=relabel > HCLr.fst
+        rm contexts CL.fst Ha.fst""",
         cwd=folder,
     )
     if kind == "const":

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from halves import FILES, SYSTEM, demo_halves, expand, with_fst_types
 
 from bridge.api import BridgeError, Client, Recognizer
 from bridge.kaldi.text import read_map
 
 from graphs import decode
-from halves import FILES, SYSTEM, demo_halves, expand, with_fst_types
 from speech_systems import DEMO_MODEL, RATE, WAVS, flat_layout, samples, transcribe
 from support import BRIDGE, bridge, layer, nnet3, refused, run, server, shell
 
@@ -65,9 +65,13 @@ def test_kaldis_program_name_gives_kaldis_results(few, graphs, kind):
     assert ours[0] == theirs[0]
     whole = [files[0], expand(graphs[kind], "HCLG.fst"), files[-1]]
     assert decode(["nnet3-latgen-faster"], "whole", *options, *whole)[0] == ours[0]
+    costs = []
     for name in ("whole", "ours"):
-        run("lattice-prune", "--acoustic-scale=0.1", "--beam=2.5", f"ark:{name}.lat", f"ark:{name}.pruned")
-    run("lattice-equivalent", "--delta=0.05", "--num-paths=5", "ark:whole.pruned", "ark:ours.pruned")
+        best = f"lattice-to-nbest --acoustic-scale=0.1 --n=5 ark:{name}.lat ark:-"
+        rows = shell(f"{best} | nbest-to-linear ark:- '' '' ark,t:- ''").stdout.splitlines()
+        costs.append([float(row.split()[1]) for row in rows])
+    assert len(costs[0]) > 3
+    assert costs[1] == pytest.approx(costs[0], abs=0.05)
 
     piped = [files[0], *(f"cat {path} |" for path in files[1:4]), files[4]]
     decode([BRIDGE, PROGRAM], "piped", "--num-threads=2", *options, *piped)

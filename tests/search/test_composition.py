@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from halves import FILES, demo_halves, expand, fst_shell
 
 from bridge.errors import InputError
 from bridge.kaldi.fst import read_fst_file
@@ -20,7 +21,6 @@ from bridge.search.lattice_format import encode_lattice
 from bridge.search.options import SearchOptions
 
 from graphs import TRANSITIONS, compile_graph, random_graph, random_scores
-from halves import FILES, demo_halves, expand, fst_shell
 from support import run
 
 
@@ -75,14 +75,14 @@ def random_halves(rng, *, has_lookahead):
 
 @pytest.mark.parametrize("has_lookahead", [True, False])
 def test_unpruned_lattices_are_those_of_the_expanded_graph(has_lookahead):
-    rng, options, compared = np.random.default_rng(1), SearchOptions(beam=1e9, lattice_beam=6.0), 0
+    rng, options, compared = np.random.default_rng(1), SearchOptions(beam=1e9, lattice_beam=1e9), 0
     search = BeamSearch(TRANSITIONS, options)
     with open_writer("ark:composed") as composed, open_writer("ark:expanded") as expanded, ExitStack() as stack:
         for number in range(40):
             random_halves(rng, has_lookahead=has_lookahead)
             if read(expand(".", "HCLG.fst")).start < 0:
                 continue
-            whole, scores = load_graph(InputFile("HCLG.fst", stack), TRANSITIONS), random_scores(rng, 9)
+            whole, scores = load_graph(InputFile("HCLG.fst", stack), TRANSITIONS), random_scores(rng, 4)
             is_final = searched(search, whole, scores).has_tokens and search.reached_final
             assert is_final == (searched(search, load("."), scores).has_tokens and search.reached_final)
             if not is_final:
@@ -97,9 +97,7 @@ def test_unpruned_lattices_are_those_of_the_expanded_graph(has_lookahead):
             assert paths[0].words.tolist() == paths[1].words.tolist()
             assert paths[0].graph_cost == pytest.approx(paths[1].graph_cost, abs=1e-3)
     assert compared > 20
-    for name in ("composed", "expanded"):  # what lies beyond the lattice beam is left to chance
-        run("lattice-prune", "--acoustic-scale=0.1", "--beam=5.5", f"ark:{name}", f"ark:{name}.pruned")
-    run("lattice-equivalent", "--delta=0.02", "--num-paths=20", "ark:composed.pruned", "ark:expanded.pruned")
+    run("lattice-equivalent", "--delta=0.02", "--num-paths=20", "ark:composed", "ark:expanded")
 
 
 @pytest.mark.parametrize("records", [16, 1 << 12, 1 << 15])
