@@ -25,9 +25,12 @@ def demo_halves(folder, kind):
     """The demo's graph, with a grammar of type `const`, or `ngram` with the only word list inside it."""
     (folder := Path(folder)).mkdir(parents=True)
     shutil.copytree(SYSTEM / "graph/phones", folder / "phones")
-    lang, model = SYSTEM / "lang", SYSTEM / "exp/final.mdl"
+    lang, model, words = SYSTEM / "lang", SYSTEM / "exp/final.mdl", read_map(SYSTEM / "graph/words.txt")
+    # With triphones, a lexicon that loops on #0 cannot be determinised. So the grammar backs off on epsilons.
+    grammar = f"fstproject --project_type=output {lang}/G.fst"
     fst_shell(
-        f"""fstdeterminizestar {lang}/L_disambig.fst | fstarcsort |
+        f"""fstrmsymbols --apply-to-output --remove-arcs <(echo {words["#0"]}) {lang}/L_disambig.fst |
+          fstdeterminizestar | fstarcsort |
           fstcomposecontext --read-disambig-syms={lang}/disambig.int contexts | fstarcsort > CL.fst
         make-h-transducer --disambig-syms-out=disambig_tid.int contexts {lang}/tree {model} Ha.fst
         fstarcsort --sort_type=olabel Ha.fst | fstcompose - CL.fst | fstdeterminizestar |
@@ -39,13 +42,13 @@ def demo_halves(folder, kind):
     )
     if kind == "const":
         shutil.copy(SYSTEM / "graph/words.txt", folder)
-        convert = f"fstrelabel --relabel_ipairs=relabel {lang}/G.fst | fstarcsort | fstconvert --fst_type=const"
+        convert = f"{grammar} | fstrelabel --relabel_ipairs=relabel | fstarcsort | fstconvert --fst_type=const"
         fst_shell(f"{convert} > Gr.fst", cwd=folder)
         return folder
-    labels, words = read_map(folder / "relabel") | {"0": "0"}, read_map(SYSTEM / "graph/words.txt")
+    labels = read_map(folder / "relabel") | {"0": "0"}
     (folder / "symbols").write_text("".join(f"{w} {labels[n]}\n" for w, n in words.items() if n in labels))
     fst_shell(
-        f"""fstproject --project_type=output {lang}/G.fst | fstrelabel --relabel_{{i,o}}pairs=relabel | fstarcsort |
+        f"""{grammar} | fstrelabel --relabel_{{i,o}}pairs=relabel | fstarcsort |
           fstsymbols --{{i,o}}symbols=symbols | fstconvert --fst_type=ngram > Gr.fst""",
         cwd=folder,
     )

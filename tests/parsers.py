@@ -14,6 +14,8 @@ from bridge.importer.convert import convert
 from bridge.model.source import open_source
 from bridge.rpc import codec
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
+from bridge.server.registry import Registry
+from bridge.server.served_model import ServedModel
 from bridge.server.service import Service
 
 from support import layer, nnet3, random_table
@@ -86,7 +88,9 @@ def requests():
     )
     stack = contextlib.ExitStack()
     engine = stack.enter_context(Engine(EngineResources(is_shared=True)))
-    service = Service(engine, [LocalModel(engine, stack.enter_context(open_source(nnet3("served", config))))], 0)
+    served = ServedModel.of(LocalModel(engine, stack.enter_context(open_source(nnet3("served", config)))))
+    stack.enter_context((registry := Registry(engine, {"served": lambda: served})).loaded())
+    service = Service(registry, 0, 0)
 
     def stream(data, _=stack):
         messages = []

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from halves import FILES, SYSTEM, demo_halves, expand, with_fst_types
 
 from bridge.api import BridgeError, Client, Recognizer
 from bridge.kaldi.text import read_map
 
 from graphs import decode
+from halves import FILES, SYSTEM, demo_halves, expand, with_fst_types
 from speech_systems import DEMO_MODEL, RATE, WAVS, flat_layout, samples, transcribe
 from support import BRIDGE, bridge, layer, nnet3, refused, run, server, shell
 

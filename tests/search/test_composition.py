@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from halves import FILES, demo_halves, expand, fst_shell
 
 from bridge.errors import InputError
 from bridge.kaldi.fst import read_fst_file
@@ -21,6 +20,7 @@ from bridge.search.lattice_format import encode_lattice
 from bridge.search.options import SearchOptions
 
 from graphs import TRANSITIONS, compile_graph, random_graph, random_scores
+from halves import FILES, demo_halves, expand, fst_shell
 from support import run
 
 
