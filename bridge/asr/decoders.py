@@ -117,9 +117,9 @@ class GraphDecoder:
         return np.asarray(self._transitions.pdfs[alignment] == self._blank)
 
     def partial_words(self, words: list[int], alignment: Array) -> list[FrameWord]:
-        """The words of a best path so far, which have no confidences."""
+        """The words of a best path so far, with no confidences. A graph may give a word early: that one waits."""
         spans = self.aligner.spans(words, alignment) if self.aligner else [(0, len(alignment))] * len(words)
-        return self._spelled((word, *span, 0.0) for word, span in zip(words, spans, strict=True))
+        return self._spelled((word, *span, 0.0) for word, span in zip(words, spans, strict=True) if span[1] > span[0])
 
     def final_words(self, search: BeamSearch) -> list[FrameWord]:
         """End the utterance of a search that has tokens."""

@@ -63,7 +63,7 @@ class LiveStream:
         self._network = system.network.start(self.profile)
         self._search = system.decoder.start_live()
         self._first_frame = self._weighted_frames = 0
-        self._partial: list[int] = []
+        self._partial: list[str] = []
 
     @property
     def seconds(self) -> float:
@@ -116,10 +116,11 @@ class LiveStream:
             self._weigh(is_silent if has_ended else is_silent[: -round(_UNSETTLED_SECONDS / system.frame_seconds)])
             if has_ended:
                 return self._end_utterance()
-            if (words := path.words.tolist()) == self._partial or not words:
+            words = system.decoder.partial_words(path.words.tolist(), path.alignment)
+            if (text := [word.word for word in words]) == self._partial or not words:
                 return []
-            self._partial = words
-            return [self._transcript(system.decoder.partial_words(words, path.alignment), is_final=False)]
+            self._partial = text
+            return [self._transcript(words, is_final=False)]
 
     def _weigh(self, is_silent: Array) -> None:
         """Tell the i-vectors which of the utterance's frames, up to the end of `is_silent`, were pauses."""

@@ -21,8 +21,9 @@ from bridge.search.vocabulary import Vocabulary
 
 UNKNOWN_ID = 2**31 - 1
 _UNKNOWN_WORDS = ("[unk]", "<unk>", "<UNK>")
-# Added to the cost of each word of other speech, and of each change from phrases to other speech.
-_OTHER_WORD_COST, _CHANGE_COST = 0.0, 4.0
+# Other speech has only some words and no history to predict them, so each is made cheaper. A change from phrases to
+# other speech costs extra. On the demo's recordings, these give about as many missed phrases as false ones.
+_OTHER_WORD_BONUS, _CHANGE_COST = 2.0, 4.0
 _RAREST_COST = 15.0
 _BETWEEN_PHRASES, _BEFORE_OTHER_WORD, _AFTER_OTHER_WORD = range(3)
 _MOST_NAMED = 5
@@ -56,7 +57,7 @@ def phrase_grammar(phrases: Phrases, symbols: Symbols, vocabulary: Vocabulary, l
 
     phrase_cost = math.log(len(sentences) or 1)
     # So a whole phrase always costs less as itself than as other speech.
-    costs = np.where(np.isin(words, listed), costs.clip(min=phrase_cost), costs) + _OTHER_WORD_COST
+    costs = np.maximum(costs - _OTHER_WORD_BONUS, np.isin(words, listed) * phrase_cost)
     others = zip(label_of.values(), costs.tolist(), strict=True)
     states = [
         [(0, 0, _CHANGE_COST, _BEFORE_OTHER_WORD)],

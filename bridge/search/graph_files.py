@@ -68,8 +68,7 @@ def load_halves(files: HalfFiles, transitions: TransitionModel) -> tuple[Halves,
     disambiguation = _read_disambiguation(files.disambiguation)
 
     def prepare(reader: ObjectReader) -> memoryview:
-        file = read_fst_file(reader, keep_words=False)
-        return _pack(prepare_lexicon(file, disambiguation, transitions))
+        return _pack(prepare_lexicon(read_fst_file(reader, keep_words=False), disambiguation, transitions))
 
     content = _prepared(files.lexicon, "lexicon", [transitions.pdfs, disambiguation], prepare)
     start, *arrays = _unpack(content, "i8", halves.LEXICON_STATE, halves.LEXICON_ARC, "i4", "i4")
@@ -83,6 +82,7 @@ def load_grammar(file: InputFile) -> GrammarFile:
     def prepare(reader: ObjectReader) -> memoryview:
         fst, words, _ = read_fst_file(reader, keep_words=True)
         grammar = prepare_grammar(fst)
+        del fst
         return _pack([*grammar, *Vocabulary.of(grammar), *words])
 
     grammar_types = "i8", halves.GRAMMAR_STATE, halves.GRAMMAR_ARC, "i4", "f8"

@@ -54,11 +54,15 @@ def test_decode_gives_the_words_and_times_of_the_whole_graph(demo, graphs, kind)
 
 @pytest.mark.parametrize("kind", ["const", "ngram"])
 def test_kaldis_program_name_gives_kaldis_results(few, graphs, kind):
-    config = "input-node name=input dim=13\noutput-node name=output input=a\n"
-    config += layer("a", "Affine", "input", "input-dim=13 output-dim=288 param-stddev=0.5")
+    config = "input-node name=input dim=288\noutput-node name=output input=a\n" + layer("a", "NoOp", "input", "dim=288")
     run("nnet3-am-init", "exp/final.mdl", nnet3("net.raw", config), "net.mdl")
-    files = ["net.mdl", *(graphs[kind] / name for name in FILES), "scp:head -3 data/feats.scp |"]
-    options, env = ["--beam=25", "--lattice-beam=3", "--allow-partial"], with_fst_types()
+    shell(
+        """apply-cmvn --utt2spk=ark:data/utt2spk scp:data/cmvn.scp scp:data/feats.scp ark:- |
+        nnet-forward --no-softmax --feature-transform=exp/final.feature_transform \\
+          --class-frame-counts=exp/ali_train_pdf.counts exp/final.nnet ark:- ark:scores"""
+    )
+    files = ["net.mdl", *(graphs[kind] / name for name in FILES), "ark:scores"]
+    options, env = ["--beam=25", "--lattice-beam=12", "--allow-partial"], with_fst_types()
     *theirs, _ = decode([PROGRAM], "kaldi", *options, *files, env=env)
     *ours, log = decode(["bash", "-c", f'eval "$({BRIDGE} env)"; exec {PROGRAM} "$@"', "-"], "ours", *options, *files)
     assert "kaldi-bridge" in log
@@ -67,7 +71,7 @@ def test_kaldis_program_name_gives_kaldis_results(few, graphs, kind):
     assert decode(["nnet3-latgen-faster"], "whole", *options, *whole)[0] == ours[0]
     costs = []
     for name in ("whole", "ours"):
-        best = f"lattice-to-nbest --acoustic-scale=0.1 --n=5 ark:{name}.lat ark:-"
+        best = f"lattice-to-nbest --acoustic-scale=0.1 --n=2 ark:{name}.lat ark:-"
         rows = shell(f"{best} | nbest-to-linear ark:- '' '' ark,t:- ''").stdout.splitlines()
         costs.append([float(row.split()[1]) for row in rows])
     assert len(costs[0]) > 3
