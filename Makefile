@@ -63,8 +63,9 @@ lint: install ## ruff, strict mypy and the import order
 	cd $(ROOT) && .venv/bin/ruff check && .venv/bin/ruff format --check
 	cd $(ROOT) && .venv/bin/mypy && .venv/bin/lint-imports
 
-bench: $(ROOT)/.venv/bench kaldi ## measure speed and memory beside Kaldi and Vosk [SYSTEM= DEVICE=]
-	PYTHONPATH=$(ROOT) $(BIN)/python -P -m benchmarks $${SYSTEM:+--system="$$SYSTEM"} $${DEVICE:+--device="$$DEVICE"}
+bench: $(ROOT)/.venv/bench kaldi ## measure speed and memory beside Kaldi and Vosk [SYSTEM= COMPOSED= DEVICE=]
+	PYTHONPATH=$(ROOT) $(BIN)/python -P -m benchmarks $${SYSTEM:+--system="$$SYSTEM"} \
+	  $${COMPOSED:+--composed="$$COMPOSED"} $${DEVICE:+--device="$$DEVICE"}
 
 STUBS := bridge/rpc/generated
 protos: install ## regenerate the gRPC stubs

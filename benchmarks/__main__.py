@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.accuracy import accuracy_table
+from benchmarks.composed import Composed
 from benchmarks.decodes import Decodes, find_system
 from benchmarks.recognition import Recognition
 from benchmarks.report import HEADER, plot
@@ -20,7 +21,7 @@ from bridge.model.device import usable_cores
 
 DECODE_SUITES = ("decodes", "search", "memory", "served", "hour")
 AUDIO_SUITES = ("transcripts", "features", "live")
-SYSTEM_SUITES = (*AUDIO_SUITES, *DECODE_SUITES)
+SYSTEM_SUITES = (*AUDIO_SUITES, *DECODE_SUITES, "composed")
 SUITES = (*SYSTEM_SUITES, "networks", "serving", "transport", "scaling", "jobs", "accuracy")
 GPU_SUITES = ("served", "jobs", "accuracy")
 
@@ -33,6 +34,7 @@ def main() -> None:
     parser.add_argument(
         "--system", type=Path, metavar="DIR", help="has exp, exp/graph, data; perhaps ivectors, published"
     )
+    parser.add_argument("--composed", type=Path, metavar="DIR", help="a published model with HCLr.fst and Gr.fst")
     parser.add_argument("--rounds", type=int, default=3, help="runs of each side; the median counts")
     parser.add_argument("--seconds", type=float, default=300, help="of speech in a run")
     args = parser.parse_args()
@@ -43,7 +45,7 @@ def main() -> None:
     use_kaldi()
     compileall.compile_dir(ROOT / "bridge", quiet=1)  # as pip does when it installs a wheel
     (work := ROOT / "build/bench").mkdir(parents=True, exist_ok=True)
-    system = args.system and args.system.absolute()
+    system, composed = (path and path.absolute() for path in (args.system, args.composed))
     os.chdir(work)
     os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", ORT_DISABLE_TELEMETRY="1")
     os.environ.update(KALDI_BRIDGE_CACHE=str(work / "cache"), KALDI_BRIDGE_SERVER="")
@@ -62,6 +64,8 @@ def main() -> None:
             measured |= dict.fromkeys(DECODE_SUITES, Decodes(system, args.device, args.rounds))
             if (system / "published").exists():
                 measured |= dict.fromkeys(AUDIO_SUITES, Recognition(system, args.rounds))
+            if composed:
+                measured["composed"] = Composed(composed, system, args.rounds)
         else:
             print(
                 "Whole decodes are left out: they need a real system, as in `make bench SYSTEM=DIR`.", file=sys.stderr

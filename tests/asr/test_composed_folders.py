@@ -62,7 +62,7 @@ def test_kaldis_program_name_gives_kaldis_results(few, graphs, kind):
           --class-frame-counts=exp/ali_train_pdf.counts exp/final.nnet ark:- ark:scores"""
     )
     files = ["net.mdl", *(graphs[kind] / name for name in FILES), "ark:scores"]
-    options, env = ["--beam=25", "--lattice-beam=12", "--allow-partial"], with_fst_types()
+    options, env = ["--beam=18", "--lattice-beam=7", "--allow-partial"], with_fst_types()
     *theirs, _ = decode([PROGRAM], "kaldi", *options, *files, env=env)
     *ours, log = decode(["bash", "-c", f'eval "$({BRIDGE} env)"; exec {PROGRAM} "$@"', "-"], "ours", *options, *files)
     assert "kaldi-bridge" in log
