@@ -10,8 +10,8 @@ DEMO := $(ROOT)/kaldi_recipes/demo
 WITH_KALDI := . $(ROOT)/kaldi_recipes/path.sh &&
 
 # Users' values reach the shell through the environment only, so quotes and spaces stay text.
-$(foreach name,MODEL GRAPH DATA OUT NJ CMD IVECTORS DEVICE RECIPE SYSTEM,$(eval override $(name) := $$(value $(name))))
-export MODEL GRAPH DATA OUT NJ CMD IVECTORS DEVICE RECIPE SYSTEM
+$(foreach name,MODEL GRAPH DATA OUT NJ CMD IVECTORS DEVICE RECIPE SYSTEM COMPOSED,$(eval override $(name) := $$(value $(name))))
+export MODEL GRAPH DATA OUT NJ CMD IVECTORS DEVICE RECIPE SYSTEM COMPOSED
 
 .PHONY: help install kaldi demo demo-system hybrid wav2vec2 decode test lint bench protos check-protos lock
 
