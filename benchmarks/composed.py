@@ -88,7 +88,7 @@ class Composed:
                     recognizer.transcribe(samples, rate, phrases=phrases)
                     times.append(time.perf_counter())
                 first, second = 1000 * np.diff(times)
-                yield Row(f"{count:,} phrases take effect in", first - second, target, "", True, " ms")
+                yield Row(f"{count:,} phrases take effect in", float(first - second), target, "", True, " ms")
 
 
 def _path_costs(log: Path) -> np.ndarray:

@@ -156,7 +156,8 @@ def test_the_docs_list_every_component():
     supported, unsupported = re.findall(r"^\| nnet3 \|(.*)\|(.*)\|$", page, re.MULTILINE)[0]
     assert {f"{name}Component" for name in re.findall(r"\w+", supported)} == set(COMPONENTS)
     assert not {f"{name}Component" for name in re.findall(r"\w+", unsupported)} & set(COMPONENTS)
-    assert {f"{kind}Component" for kind, _ in EACH} == set(COMPONENTS) - {"LstmNonlinearityComponent"}
+    tested = [*(kind for kind, _ in EACH), "LstmNonlinearity", "StatisticsExtraction", "StatisticsPooling"]
+    assert {f"{kind}Component" for kind in tested} == set(COMPONENTS)
     supported, unsupported = re.findall(r"^\| nnet1 \|(.*)\|(.*)\|$", page, re.MULTILINE)[0]
     assert set(re.findall(r"\w+", supported)) == set(network.COMPONENTS)
     assert set(re.findall(r"\w+", unsupported)) == set(network.UNSUPPORTED)
@@ -324,11 +325,43 @@ def test_a_damaged_file_is_an_error_or_a_model(binary):
     assert all(error.startswith("bad: ") for error in errors)
 
 
-def test_what_import_refuses():
-    stats = layer("s", "StatisticsExtraction", "input", "input-dim=12 include-variance=false")
-    assert "StatisticsExtractionComponent is not supported" in refused(
-        "import", nnet3("a", INPUT + stats + output("s")), "x"
+def statistics(name, source, dim, window, settings="output-stddevs=true"):
+    """As xconfig's stats-layer writes it. Gives the config and the descriptor."""
+    left, step, period, right = window
+    has_squares = "stddevs=true" in settings
+    sizes = f"input-period={step} output-period={period} include-variance={str(has_squares).lower()}"
+    config = layer(f"{name}-sums", "StatisticsExtraction", source, f"input-dim={dim} {sizes}")
+    sizes = f"input-dim={1 + dim * (1 + has_squares)} input-period={period} left-context={left} right-context={right}"
+    return config + layer(name, "StatisticsPooling", f"{name}-sums", f"{sizes} {settings}"), f"Round({name}, {period})"
+
+
+@pytest.mark.parametrize("window", [(99, 3, 9, 99), (0, 1, 1, 10000), (6, 1, 2, 0), (4, 2, 4, 8), (3, 1, 1, 2)])
+def test_statistics_pool_the_frames_that_a_chunk_has(window):
+    config = INPUT + affine("a", "Append(Offset(input, -2), input, Offset(input, 3))", 3 * DIM, 5)
+    lines, first = statistics("s", "a", 5, window, "output-stddevs=true num-log-count-features=2 variance-floor=0.01")
+    config += lines + affine("b", f"Append(Offset(a, -12), a, Offset(a, 9), {first})", 27, 4)
+    lines, second = statistics("t", "Offset(b, 1)", 4, window, "output-stddevs=false")
+    model = nnet3("net", config + lines + output(f"Append(Offset(b, -6), Offset(b, 12), {second})"))
+    assert_matches_kaldi(
+        model,
+        {},
+        {"frames_per_chunk": 20, "extra_left_context": 31, "extra_right_context": 7, "extra_left_context_initial": 0},
+        {"frame_subsampling_factor": 3, "extra_left_context": 4, "extra_right_context": 20},
+        {"frame_subsampling_factor": 2, "frames_per_chunk": 7, "extra_right_context_final": 5},
     )
+
+
+def test_statistics_alone_may_make_the_output():
+    config = INPUT + affine("a", "Append(Offset(input, -2), input, Offset(input, 3))", 3 * DIM, 5)
+    lines, pooled = statistics("s", "a", 5, (0, 1, 1, 10000), "output-stddevs=true variance-floor=0.01")
+    assert_matches_kaldi(
+        nnet3("net", config + lines + output(pooled)), {"extra_left_context": 2}, {"extra_right_context": 9}
+    )
+
+
+def test_what_import_refuses():
+    stats = layer("s", "Distribute", "input", "input-dim=12 output-dim=4")
+    assert "DistributeComponent is not supported" in refused("import", nnet3("a", INPUT + stats + output("s")), "x")
     assert "it has output" in refused("import", "a", "x", "--output-node", "typo")
     assert not Path("x").exists()
     # What the output does not need may be of any type.

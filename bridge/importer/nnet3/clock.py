@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 
 from bridge.importer.graph_builder import END, GraphBuilder, Operand, ints
+from bridge.importer.nnet3.ir import Pool
 from bridge.importer.nnet3.timing import Extent, Span, Timing
 from bridge.model.description import EXTRA_CONTEXT, MARGINS
 
@@ -57,18 +58,40 @@ class Clock:
 
     def exists(self, extent: Extent, span: Span, sides: tuple[bool, bool]) -> str:
         """[1, T, 1]: 1 at the times of `span` that are within `extent`, else 0. Only `sides` are tested."""
-        g, (left, right) = self._g, self._timing.context
-        tests = []
+        g, tests = self._g, []
         if sides[0]:
-            given = g.op("Sub", ints(-left), self._extras[0])
-            first = g.op("Add", given, self._by_phase(extent.after, given))
-            tests.append(g.op("GreaterOrEqual", self._times(span, first), ints(0)))
+            tests.append(g.op("GreaterOrEqual", self._times(span, self._first_existing(extent)), ints(0)))
         if sides[1]:
-            given = g.op("Add", g.op("Add", self._end, ints(right)), self._extras[1])
-            last = g.op("Sub", given, self._by_phase(extent.before, given))
-            tests.append(g.op("LessOrEqual", self._times(span, last), ints(0)))
+            tests.append(g.op("LessOrEqual", self._times(span, self._last_existing(extent)), ints(0)))
         mask = g.op("And", *tests) if len(tests) == 2 else tests[0]
         return g.op("Reshape", g.op("Cast", mask, to=onnx.TensorProto.FLOAT), ints(1, -1, 1))
+
+    def existing(self, x: str, have: Span, want: Span, extent: Extent, step: int) -> tuple[str, str]:
+        """The rows of `x` at the multiples of `step` that lie in `want` and `extent`, and the time of the first."""
+        g, start, last = self._g, self._first(want), self._last(want)
+        if np.isfinite(extent.after).all():
+            start = g.op(
+                "Max", start, self._round_down(g.op("Add", self._first_existing(extent), ints(step - 1)), step)
+            )
+        if np.isfinite(extent.before).all():
+            last = g.op("Min", last, self._last_existing(extent))
+        stop = g.op("Max", self._row(g.op("Add", last, ints(have.stride)), have), ints(0))
+        return g.op("Slice", x, self._row(start, have), stop, ints(1), ints(step // have.stride)), start
+
+    def rows_before(self, span: Span, pool: Pool, shift: int, start: str, count: str) -> str:
+        """For each time of `span`, rounded down and then moved by `shift`: how many of those rows lie before it."""
+        g = self._g
+        phases = g.op("Mod", self._times(span, ints(0)), ints(pool.modulus))
+        rows = g.op("Div", g.op("Sub", self._times(span, g.op("Sub", start, ints(shift))), phases), ints(pool.step))
+        return g.op("Min", g.op("Max", rows, ints(0)), count)
+
+    def _first_existing(self, extent: Extent) -> str:
+        given = self._g.op("Sub", ints(-self._timing.context[0]), self._extras[0])
+        return self._g.op("Add", given, self._by_phase(extent.after, given))
+
+    def _last_existing(self, extent: Extent) -> str:
+        given = self._g.op("Add", self._g.op("Add", self._end, ints(self._timing.context[1])), self._extras[1])
+        return self._g.op("Sub", given, self._by_phase(extent.before, given))
 
     def _times(self, span: Span, origin: Operand) -> str:
         """Every time of `span`, counted from `origin`."""

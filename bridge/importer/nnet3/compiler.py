@@ -40,7 +40,7 @@ def compile_nnet3(nnet: Nnet3, options: ImportOptions) -> tuple[onnx.ModelProto,
     inputs += [tensor(name, 2, element=onnx.TensorProto.INT64) for name in optional]
     graph = g.finish(inputs, [tensor("output", "batch", "output_time", network.output.dim)])
 
-    lacks = [timing.may_lack(node) for node in timing.spans if isinstance(node.op, ir.Failover)]
+    lacks = [timing.may_lack(node) for node in timing.spans]
     sees_start = any(left for left, _ in lacks) or network.modulus % timing.period != 0
     sees_end = any(right for _, right in lacks)
     last = network.output.inputs[0].node.op

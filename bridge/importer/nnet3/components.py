@@ -13,7 +13,7 @@ import numpy as np
 
 from bridge.errors import InputError, UnsupportedModelError
 from bridge.importer.graph_builder import MAX_PARTS, MAX_TABLE, GraphBuilder, check_limit, floats, ints
-from bridge.importer.nnet3 import cells, ir, windows
+from bridge.importer.nnet3 import cells, ir, statistics, windows
 from bridge.importer.nnet3.ir import Edge
 from bridge.importer.nnet3.reader import Component
 
@@ -219,6 +219,8 @@ COMPONENTS: dict[str, Kind] = {
     "SigmoidComponent": _operator("Sigmoid"),
     "SoftmaxComponent": _operator("Softmax"),
     "SpecAugmentTimeMaskComponent": _IDENTITY,
+    "StatisticsExtractionComponent": Kind(statistics.extraction, _dim),
+    "StatisticsPoolingComponent": Kind(statistics.pooling, _dim),
     "SumBlockComponent": Kind(_sum_block, _dim),
     "SumGroupComponent": Kind(_sum_group, lambda c: sum(c.integers("Sizes"))),
     "TanhComponent": _operator("Tanh"),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import onnx
 
 from bridge.importer.graph_builder import GraphBuilder, floats, ints
 from bridge.importer.nnet3 import ir
@@ -48,6 +49,8 @@ class Emitter:
             return Tensor(g.op("Unsqueeze", op.name, ints(1)), PER_CHUNK)
         if isinstance(op, ir.Constant):
             return Tensor(g.constant(floats(op.values)[None, None]), CONSTANT)
+        if isinstance(op, ir.Pool):
+            return Tensor(self._pooled(node, op), PER_FRAME)
         if isinstance(op, ir.Round):
             return Tensor(self._rounded(node, op), PER_FRAME) if node in spans else self.values[node.inputs[0].node]
         if isinstance(op, ir.Linear) and self._is_bottleneck(node):
@@ -65,6 +68,21 @@ class Emitter:
     def _rounded(self, node: Node, op: ir.Round) -> str:
         (source, offset), spans = node.inputs[0], self._timing.spans
         return self._clock.rounded(self.values[source].name, spans[source], spans[node], op.modulus, offset)
+
+    def _pooled(self, node: Node, op: ir.Pool) -> str:
+        """Each sum is the difference of two running totals, which are doubles so that it is as exact as Kaldi's."""
+        g, timing, edge = self._g, self._timing, node.inputs[0]
+        have = timing.spans[edge.node].shifted(-edge.offset)
+        rows, start = self._clock.existing(
+            self.values[edge.node].name, have, timing.need(node), timing.extent(edge), op.step
+        )
+        padded = g.op("Cast", g.op("Pad", rows, ints(0, 1, 0, 0, 0, 0)), to=onnx.TensorProto.DOUBLE)
+        totals, count = g.op("CumSum", padded, np.array(1)), g.slice(g.op("Shape", rows), 0, 1, 2)
+        before, after = (
+            g.op("Gather", totals, self._clock.rows_before(timing.spans[node], op, shift, start, count), axis=1)
+            for shift in (op.first, op.last + op.step)
+        )
+        return g.op("Cast", g.op("Sub", after, before), to=onnx.TensorProto.FLOAT)
 
     def _scan(self, loop: Loop, step: Step, state_dims: list[int], inputs: list[str]) -> list[str]:
         return scan(self._g, step, state_dims, inputs, backward=loop.backward)

@@ -88,6 +88,18 @@ class Round:
     """The input at t rounded down to a multiple of `modulus`."""
 
     modulus: int
+    first: int = 0
+    last: int = 0
+
+
+@dataclass(eq=False)
+class Pool(Round):
+    """The sum of the input from `first` to `last` frames after that time, at each multiple of `step` where it exists.
+
+    It exists wherever the sum has a term. `step` divides the other three numbers.
+    """
+
+    step: int = 1
 
 
 Op = Source | Constant | Linear | Mix | Concat | Columns | Apply | Failover | Round

@@ -9,6 +9,7 @@ import math
 import numpy as np
 import onnx
 
+from bridge.errors import InputError
 from bridge.importer.graph_builder import GraphBuilder, floats, make_model, tensor
 from bridge.importer.nnet3 import ir
 from bridge.importer.nnet3.compiler import time_network
@@ -95,6 +96,9 @@ class _StreamEmitter(Emitter):
                 g.slice("frames", 2, 0, self._input_dim) if name == "input" else g.slice("frames", 2, self._input_dim)
             )
         return g.slice("frames", 1, 0, len(self._new[node]))
+
+    def _pooled(self, node: Node, op: ir.Pool) -> str:
+        raise InputError("it pools statistics over its chunks")
 
     def _rounded(self, node: Node, op: ir.Round) -> str:
         return self._read(node, node.inputs[0]).name

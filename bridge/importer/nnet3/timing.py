@@ -83,6 +83,8 @@ class Timing:
         self._timed: set[Node] = set()
         for group in groups:
             self._find_extents(group)
+        if any(isinstance(node.op, ir.Pool) and node not in self._timed for node in nodes):
+            raise UnsupportedModelError("statistics of what never changes are not supported")
         extent = self._extents[output]
         if not np.isfinite([extent.after, extent.before]).all():
             raise UnsupportedModelError("an output that needs no input frame is not supported")
@@ -97,15 +99,30 @@ class Timing:
         return Extent(extent.after - edge.offset, extent.before + edge.offset)
 
     def may_lack(self, node: Node) -> tuple[bool, bool]:
-        """Whether a Failover's first input may not exist at some needed time, on the left and on the right."""
-        if node not in self.spans:
+        """Whether a Failover's or a Pool's first input may not exist at some needed time, on the left and the right."""
+        if node not in self.spans or not isinstance(node.op, ir.Failover | ir.Pool):
             return False, False
-        span, extent = self.spans[node], self.extent(node.inputs[0])
+        span, extent = self._wanted(node), self.extent(node.inputs[0])
         after, before = extent.after.max(), extent.before.max()
         return (
             bool(after > -np.inf and (span.extends_left or span.first < after - self.context[0])),
             bool(before > -np.inf and (span.extends_right or span.last > self.context[1] - before)),
         )
+
+    def need(self, node: Node) -> Span:
+        """The times at which a node reads its inputs, before their offsets.
+
+        A Pool's window may be far wider than a chunk, so it reads only as far as its input can exist.
+        """
+        span = self._wanted(node)
+        if not isinstance(node.op, ir.Pool):
+            return span
+        extent, step = self.extent(node.inputs[0]), node.op.step
+        if span.last > (last := self.context[1] - extent.before.min()):
+            span = replace(span, last=int(last) // span.stride * span.stride, extends_right=True)
+        if span.first < (first := extent.after.min() - self.context[0]):
+            span = replace(span, first=int(first) // step * step, extends_left=True)
+        return replace(span, first=min(span.first, span.last // step * step))
 
     def _find_extents(self, group: list[Node]) -> None:
         """Start from existing nowhere, and repeat until nothing changes."""
@@ -136,8 +153,8 @@ class Timing:
         if isinstance(node.op, ir.Round):
             # The edge's offset applies after rounding.
             phase, m = np.arange(self.period), node.op.modulus
-            first = np.ceil((phase + extents[0].after) / m) * m
-            last = np.floor((phase - extents[0].before) / m) * m + m - 1
+            first = np.ceil((phase + extents[0].after - node.op.last) / m) * m
+            last = np.floor((phase - extents[0].before - node.op.first) / m) * m + m - 1
             return Extent(first - phase, phase - last)
         combine = np.min if isinstance(node.op, ir.Failover) else np.max
         return Extent(combine([e.after for e in extents], 0), combine([e.before for e in extents], 0))
@@ -150,16 +167,16 @@ class Timing:
         for node in inside:
             for edge in node.inputs:
                 if edge.node in self._timed and edge.node not in inside:
-                    need = self._need(node).shifted(edge.offset)
+                    need = self.need(node).shifted(edge.offset)
                     self.spans[edge.node] = self.spans.get(edge.node, need) | need
 
-    def _need(self, node: Node) -> Span:
-        span = self.spans[node]
-        if not isinstance(node.op, ir.Round):
+    def _wanted(self, node: Node) -> Span:
+        span, op = self.spans[node], node.op
+        if not isinstance(op, ir.Round):
             return span
-        m = node.op.modulus
-        stride = math.gcd(m, self.subsampling)
-        return replace(span, first=span.first // m * m, last=span.last // stride * stride, stride=stride)
+        first, rounded = span.first // op.modulus * op.modulus, math.gcd(op.modulus, self.subsampling)
+        stride = math.gcd(op.step, rounded) if isinstance(op, ir.Pool) else rounded
+        return replace(span, first=first + op.first, last=span.last // rounded * rounded + op.last, stride=stride)
 
     def _loop_span(self, loop: Loop) -> Span:
         """What its readers need, reaching back to where the recurrence starts."""
@@ -187,7 +204,7 @@ class Timing:
 def _plan_loop(group: list[Node]) -> Loop:
     """Find a direction, and a shift for each node, with which every edge looks back (Bellman-Ford)."""
     if any(isinstance(node.op, ir.Round) for node in group):
-        raise UnsupportedModelError("Round inside a recurrence is not supported")
+        raise UnsupportedModelError("Round or statistics inside a recurrence are not supported")
     edges = [(node, edge) for node in group for edge in node.inputs if edge.node in group]
     for sign in (1, -1):
         ahead = dict.fromkeys(group, 0)

@@ -4,6 +4,7 @@ Failover(Offset(x, 6), x) exists wherever either part does, and in a chunk of un
 gap. Anything that asks whether such a node exists gets the answer from nodes made here.
 """
 
+from bridge.errors import UnsupportedModelError
 from bridge.importer.graph_builder import GraphBuilder, floats
 from bridge.importer.nnet3 import ir
 from bridge.importer.nnet3.ir import Edge, Node
@@ -15,6 +16,8 @@ def mask_undefined_frames(output: Node) -> None:
     gappy = {node for node in nodes if _is_choice(node)}
     while added := {n for n in nodes if n not in gappy and not _is_optional(n) and _reads(n, gappy)}:
         gappy |= added
+    if any(isinstance(node.op, ir.Pool) for node in gappy):
+        raise UnsupportedModelError("statistics after a Failover are not supported")
     askers = [node for node in nodes if isinstance(node.op, ir.Failover) and node.inputs[0].node in gappy]
     if not askers:
         return
