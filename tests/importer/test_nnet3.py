@@ -335,7 +335,7 @@ def statistics(name, source, dim, window, settings="output-stddevs=true"):
     return config + layer(name, "StatisticsPooling", f"{name}-sums", f"{sizes} {settings}"), f"Round({name}, {period})"
 
 
-@pytest.mark.parametrize("window", [(99, 3, 9, 99), (0, 1, 1, 10000), (6, 1, 2, 0), (4, 2, 4, 8), (3, 1, 1, 2)])
+@pytest.mark.parametrize("window", [(99, 3, 9, 99), (0, 1, 1, 120), (6, 1, 2, 0), (4, 2, 4, 8), (3, 1, 1, 2)])
 def test_statistics_pool_the_frames_that_a_chunk_has(window):
     config = INPUT + affine("a", "Append(Offset(input, -2), input, Offset(input, 3))", 3 * DIM, 5)
     lines, first = statistics("s", "a", 5, window, "output-stddevs=true num-log-count-features=2 variance-floor=0.01")
@@ -353,7 +353,7 @@ def test_statistics_pool_the_frames_that_a_chunk_has(window):
 
 def test_statistics_alone_may_make_the_output():
     config = INPUT + affine("a", "Append(Offset(input, -2), input, Offset(input, 3))", 3 * DIM, 5)
-    lines, pooled = statistics("s", "a", 5, (0, 1, 1, 10000), "output-stddevs=true variance-floor=0.01")
+    lines, pooled = statistics("s", "a", 5, (0, 1, 1, 120), "output-stddevs=true variance-floor=0.01")
     assert_matches_kaldi(
         nnet3("net", config + lines + output(pooled)), {"extra_left_context": 2}, {"extra_right_context": 9}
     )
