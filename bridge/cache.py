@@ -22,18 +22,34 @@ Content = TypeVar("Content", bytes, memoryview)
 
 _DEFAULT_MEGABYTES = 4096
 # The folder may be one that the user keeps other things in; only such names are ever deleted.
-_OURS = re.compile(r"[0-9a-f]{64}-[0-9a-f]{8}\.(onnx|graph|o)|\.[0-9a-f]{16}\.partial")
+_OURS = re.compile(r"[0-9a-f]{64}-[0-9a-f]{8}\.[a-z]+|\.[0-9a-f]{16}\.partial")
 
 
-def cached_model(name: str, build: Callable[[], bytes]) -> bytes:
-    """The ONNX file that `build` gives. Of the jobs that ask for `name` at once, one builds and the others wait."""
-    return _cached(f"{name} {_code_digest('**/*.py')}", ".onnx", build, Path.read_bytes)
+MODEL_NAME_LENGTH = 64 + 1 + 8 + len(".model")
+
+
+class _Mapping(mmap.mmap):
+    path: Path
+
+
+def cached_model(name: str, build: Callable[[], memoryview]) -> memoryview:
+    """What `build` gives, mapped into memory. Of the jobs that ask for `name` at once, one builds and the rest wait."""
+    return _mapped(name, ".model", build)
 
 
 def cached_graph(name: str, build: Callable[[], memoryview]) -> memoryview:
-    """Like `cached_model`, but mapped into memory, so that the jobs on a host share one copy."""
-    content = _cached(f"{name} {_code_digest('**/*.py')}", ".graph", build, _map)
-    if isinstance(content.obj, mmap.mmap):
+    """Like `cached_model`. The jobs on a host share one copy."""
+    return _mapped(name, ".graph", build)
+
+
+def path_of(content: memoryview) -> Path | None:
+    """The entry that `content` is mapped from, which another job may remove at any time."""
+    return content.obj.path if isinstance(content.obj, _Mapping) else None
+
+
+def _mapped(name: str, suffix: str, build: Callable[[], memoryview]) -> memoryview:
+    content = _cached(f"{name} {_code_digest('**/*.py')}", suffix, build, _map)
+    if isinstance(content.obj, _Mapping):
         content.obj.madvise(mmap.MADV_DONTNEED)  # the checksum has mapped every page, and a job may need few
     return content
 
@@ -95,7 +111,11 @@ def _stem(key: str, content: bytes | memoryview) -> str:
 
 def _map(path: Path) -> memoryview:
     with path.open("rb") as file:
-        return memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) if path.stat().st_size else b"")
+        if not os.fstat(file.fileno()).st_size:
+            return memoryview(b"")
+        mapping = _Mapping(file.fileno(), 0, prot=mmap.PROT_READ)
+    mapping.path = path
+    return memoryview(mapping)
 
 
 def _entries(folder: Path, key: str) -> list[Path]:

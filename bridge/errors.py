@@ -24,6 +24,10 @@ class UnsupportedGraphError(InputError):
     """A decoding graph is of an FST type that only Kaldi's decoder can search."""
 
 
+class NoProductsError(InputError):
+    """A lower precision was asked for, but the model has no matrix product to apply it to."""
+
+
 class OutOfMemoryError(InputError):
     """The device has too little memory for a batch."""
 

@@ -11,14 +11,14 @@ from bridge.cli.system_arguments import add_system_arguments, overrides_from
 from bridge.client.server_choice import ServerChoice
 from bridge.decode.placement import Compute
 from bridge.decode.run import decode
-from bridge.model.device import usable_cores
+from bridge.model.device import choose_precision, usable_cores
 from bridge.rpc.address import ENVIRONMENT_VARIABLE
 from bridge.search.options import SEARCH_HELP, SEARCHES
 
 
 def run(argv: list[str]) -> None:
     args = _parser().parse_args(argv[1:])
-    servers = ServerChoice(args.server, args.precision, args.tls_ca, args.token_file, args.insecure)
+    servers = ServerChoice(args.server, choose_precision(args.precision), args.tls_ca, args.token_file, args.insecure)
     compute = Compute(args.nj, args.cmd, servers, resources_from(args))
     if report := decode(args.model, overrides_from(args), args.data, args.out, compute, trust_tokens=args.trust_tokens):
         print(report)

@@ -6,7 +6,7 @@ from typing import get_args
 from bridge.cli.arguments import positive
 from bridge.dropin.options import BATCH_FRAMES_HELP
 from bridge.engine.engine import EngineResources
-from bridge.model.device import Precision
+from bridge.model.device import Precision, choose_precision
 
 
 def add_resource_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +14,7 @@ def add_resource_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("where the model runs").add_argument
     add("--device", default="auto", help="auto (a GPU if there is one), cpu, cuda, cuda:all, cuda:0 or cuda:0,cuda:1")
     add("--threads", type=int, default=0, metavar="N", help="default: every usable core")
-    add("--precision", choices=get_args(Precision), help="default: float32, which gives Kaldi's numbers")
+    add("--precision", choices=get_args(Precision), help="default: $KALDI_BRIDGE_PRECISION, or float32 as in Kaldi")
     add("--batch-frames", type=int, default=0, metavar="N", help=BATCH_FRAMES_HELP)
     add(
         "--max-seconds",
@@ -27,7 +27,7 @@ def add_resource_arguments(parser: argparse.ArgumentParser) -> None:
 
 def resources_from(args: argparse.Namespace) -> EngineResources:
     """What the arguments of `add_resource_arguments` ask for."""
-    precision: Precision = args.precision or "float32"
+    precision = choose_precision(args.precision) or "float32"
     return EngineResources(
         args.device, args.threads, args.batch_frames, precision, True, args.max_seconds, owns_process=True
     )

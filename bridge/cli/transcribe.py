@@ -25,6 +25,7 @@ from bridge.files import open_bytes
 from bridge.forward.phrases import Phrases, read_phrases
 from bridge.forward.transcript import Advance, Transcript
 from bridge.kaldi.text import to_bytes
+from bridge.model.device import choose_precision
 from bridge.rpc.address import ENVIRONMENT_VARIABLE
 
 _READ_BYTES = 1 << 16
@@ -80,7 +81,9 @@ def _in_process(args: argparse.Namespace, phrases: Phrases | None, stack: ExitSt
 def _on_server(args: argparse.Namespace, phrases: Phrases | None, stack: ExitStack) -> _Recognition:
     if overrides_from(args) != DecodeOverrides() or args.precision:
         raise InputError("a server uses its own graph, features, beams and precision: give those options to `serve`")
-    model = stack.enter_context(connect(args.server, args)).model(args.model and str(args.model))
+    model = stack.enter_context(connect(args.server, args)).model(
+        args.model and str(args.model), precision=choose_precision(None) or ""
+    )
     recognizer = RemoteRecognizer(model, is_one_job=True)
     return _Recognition(
         functools.partial(recognizer.transcribe_file, phrases=phrases or ()),

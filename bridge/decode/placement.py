@@ -91,4 +91,5 @@ def _on_private_server(compute: Compute, source: ModelSource, setup: DecodeSetup
     defaults = Options(frame_subsampling_factor=setup.subsampling, looped=bool(setup.chunks.get("looped")))
     registry = Registry(engine, {printable(source.name): lambda: ServedModel.of(LocalModel(engine, source, defaults))})
     server = stack.enter_context(serving(registry, UnixAddress(folder / "server.sock")))
-    return Placement(compute.launcher, {"server": server.address, "server_wait": 0}, engine.precision)
+    options = {"server": server.address, "server_wait": 0, "precision": engine.precision}
+    return Placement(compute.launcher, options, engine.precision)

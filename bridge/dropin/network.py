@@ -3,15 +3,14 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import cast, get_args
 
 from bridge.allocator import reuse_message_memory
 from bridge.client.server_choice import ServerChoice
 from bridge.dropin.fallback import IS_STANDING_IN, hand_over
 from bridge.dropin.options import NetworkOptions
-from bridge.errors import InputError, UnsupportedModelError
+from bridge.errors import InputError, NoProductsError, UnsupportedModelError
 from bridge.forward.request import Forwarder, Options
-from bridge.model.device import NoGpuError, Precision
+from bridge.model.device import NoGpuError, Precision, choose_precision
 from bridge.model.source import ModelSource
 from bridge.overwrites import OutputGuard
 
@@ -27,12 +26,13 @@ def open_forwarder(
     """The model on the named server, else in this process. Each path imports only what it needs."""
     if args.use_gpu not in _DEVICES:
         raise InputError(f"Invalid option --use-gpu={args.use_gpu}: expected yes, no, optional or wait")
-    if args.precision not in ("", *get_args(Precision)):
-        raise InputError(f"Invalid option --precision={args.precision}: expected {', '.join(get_args(Precision))}")
+    precision = choose_precision(args.precision)
     guard.protect(*source.network.data_files)
     with ExitStack() as stack:
         try:
-            forwarder = _on_server(stack, args, source) or _in_process(stack, args, source, defaults)
+            forwarder = _on_server(stack, args, source, precision) or _in_process(
+                stack, args, source, defaults, precision
+            )
         except (UnsupportedModelError, NoGpuError) as error:
             # Recipes say --use-gpu=yes wherever they run, and a Kaldi built without CUDA ignores it.
             if isinstance(error, NoGpuError) and (not IS_STANDING_IN or source.network.format == "onnx"):
@@ -41,13 +41,13 @@ def open_forwarder(
         yield forwarder
 
 
-def _on_server(stack: ExitStack, args: NetworkOptions, source: ModelSource) -> Forwarder | None:
+def _on_server(
+    stack: ExitStack, args: NetworkOptions, source: ModelSource, precision: Precision | None
+) -> Forwarder | None:
     wait_seconds = args.server_wait if args.server_wait >= 0 else None
     access = args.tls_ca, args.token_file, args.insecure
     if not (
-        model := ServerChoice(args.server, args.precision, *access, wait_seconds, args.shared_memory).find(
-            source, stack
-        )
+        model := ServerChoice(args.server, precision, *access, wait_seconds, args.shared_memory).find(source, stack)
     ):
         return None
     reuse_message_memory()
@@ -55,14 +55,22 @@ def _on_server(stack: ExitStack, args: NetworkOptions, source: ModelSource) -> F
     return model
 
 
-def _in_process(stack: ExitStack, args: NetworkOptions, source: ModelSource, defaults: Options) -> Forwarder:
+def _in_process(
+    stack: ExitStack, args: NetworkOptions, source: ModelSource, defaults: Options, precision: Precision | None
+) -> Forwarder:
     from bridge.engine.engine import EngineResources
     from bridge.engine.local_model import LocalModel
 
-    precision, waits = cast(Precision, args.precision or "float32"), args.use_gpu == "wait"
+    device, waits = _DEVICES[args.use_gpu], args.use_gpu == "wait"
     resources = EngineResources(
-        _DEVICES[args.use_gpu], args.threads, args.batch_frames, precision, waits=waits, owns_process=True
+        device, args.threads, args.batch_frames, precision or "float32", waits=waits, owns_process=True
     )
-    model = LocalModel.alone(resources, source, defaults, stack)
-    log.info("Running %s in this process, on %s", source.name, model.device)
+    try:
+        model = LocalModel.alone(resources, source, defaults, stack)
+    except NoProductsError:
+        if args.precision:
+            raise
+        # The environment's precision is for the acoustic model, not for the splices that a recipe also runs.
+        return _in_process(stack, args, source, defaults, None)
+    log.info("Running %s in this process, on %s, in %s", source.name, model.device, model.engine.precision)
     return model

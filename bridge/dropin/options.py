@@ -27,7 +27,9 @@ class NetworkOptions(StandardOptions):
     segments: str = option("", "For a waveform model: a segments file that cuts up the recordings", ours=True)
     resample: bool = option(False, "For a waveform model: bring recordings to its rate", ours=True)
     greedy_path: str = option("", "A file for each frame's best column, as `key id id ...` lines", ours=True)
-    precision: str = option("", "float32|tf32|fp16|int8; if not given, float32 or the server's", ours=True)
+    precision: str = option(
+        "", "float32|tf32|fp16|int8; else $KALDI_BRIDGE_PRECISION, the server's or float32", ours=True
+    )
     profile: bool = option(False, "Log where the time went", ours=True)
     server_wait: float = option(
         -1.0, "Seconds to wait for a server; if negative, $KALDI_BRIDGE_SERVER_WAIT or 30", ours=True

@@ -15,6 +15,7 @@ from bridge.frames.batches import Budget
 from bridge.model.description import Description
 from bridge.model.device import CPU, Device, DeviceChoice, NoGpuError, Precision, usable_cores
 from bridge.model.session import Session
+from bridge.model.split_model import SplitModel
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ class Engine:
             right, wrong = ("the CPU", self.gpus[0].device) if self.gpus else ("a GPU", CPU)
             raise InputError(f"--precision={self.precision} is for {right}, not {wrong}")
 
-    def place(self, name: str, content: bytes, warm_up: WarmUp, threads: int = 0) -> dict[Device, Runner]:
+    def place(self, name: str, content: SplitModel, warm_up: WarmUp, threads: int = 0) -> dict[Device, Runner]:
         """Load a graph on each GPU where `warm_up` shows that it runs; with `auto`, failing that, on the CPU."""
         runners: dict[Device, Runner] = {}
         failures: list[str] = []
@@ -122,7 +123,7 @@ class Engine:
             return []
 
     def _on_gpu(
-        self, gpu: Gpu, name: str, content: bytes, warm_up: WarmUp, threads: int, on_cpu: Callable[[], Runner]
+        self, gpu: Gpu, name: str, content: SplitModel, warm_up: WarmUp, threads: int, on_cpu: Callable[[], Runner]
     ) -> Runner:
         with gpu.watching():
             session = Session(content, gpu.device, threads or self.threads, tf32=self.precision == "tf32")

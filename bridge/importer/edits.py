@@ -1,18 +1,20 @@
-"""Edits to ONNX graphs that were exported elsewhere."""
+"""Edits to finished ONNX graphs."""
 
 import onnx
-from onnx import version_converter
+from onnx import external_data_helper, version_converter
 
 from bridge.errors import InputError
 from bridge.importer.graph_builder import GraphBuilder, ints
 from bridge.importer.nnet1.layer import Layer
 from bridge.model.description import Signature
+from bridge.model.split_model import FOOTER, PLACEHOLDER
 
 # Operators that move values about without changing them.
 _RESHAPING = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 # From here on, the operators that `GraphBuilder` emits have the same form.
 _OLDEST_OPSET = 13
 _PREFIX = "kaldi_bridge/"
+_LEAST_SPLIT_BYTES, _ALIGNMENT_BYTES = 1 << 16, 64
 
 
 def expose_logits(graph: onnx.GraphProto, output: str) -> str:
@@ -95,3 +97,15 @@ def _replace_uses(graph: onnx.GraphProto, old: str, new: str) -> None:
         for attribute in node.attribute:
             if attribute.HasField("g"):
                 _replace_uses(attribute.g, old, new)
+
+
+def split_weights(content: bytes) -> memoryview:
+    """The content of a `SplitModel`."""
+    model, result = onnx.load_model_from_string(content), bytearray()
+    for constant in model.graph.initializer:
+        if len(data := constant.raw_data) >= _LEAST_SPLIT_BYTES:
+            external_data_helper.set_external_data(constant, PLACEHOLDER, len(result), len(data))
+            constant.ClearField("raw_data")
+            result += data + bytes(-len(data) % _ALIGNMENT_BYTES)
+    result += model.SerializeToString() + FOOTER.pack(len(result))
+    return memoryview(result)

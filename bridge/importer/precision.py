@@ -8,7 +8,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import numpy_helper
 
-from bridge.errors import InputError
+from bridge.errors import NoProductsError
 from bridge.importer.edits import opset_of, upgraded
 from bridge.importer.graph_builder import GraphBuilder, floats, ints
 from bridge.model.device import Precision
@@ -30,7 +30,9 @@ def lower_precision(content: bytes, precision: Precision) -> bytes:
     change: Change = functools.partial(_int8, opset=opset_of(model)) if precision == "int8" else _fp16
     sides = [min(w.shape) for graph in graphs for node in graph.node if (w := _weights(node, constants)) is not None]
     if not sides:
-        raise InputError(f"--precision={precision} has nothing to act on: expected float32 MatMul or Gemm operators")
+        raise NoProductsError(
+            f"--precision={precision} has nothing to act on: expected float32 MatMul or Gemm operators"
+        )
     for number, graph in enumerate(graphs):
         _rewrite(graph, f"kaldi_bridge/{precision}/{number}/", constants, change, min(_SMALLEST_SIDE, max(sides)))
     used = {name for graph in graphs for node in graph.node for name in node.input}

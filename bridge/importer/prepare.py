@@ -3,24 +3,29 @@
 import io
 import json
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 
 from bridge.cache import cached_model
-from bridge.errors import error_context
+from bridge.errors import UnsupportedModelError, error_context
+from bridge.kaldi.text import to_bytes, to_text
 from bridge.model.description import Description, StreamLayout, read_normalization, read_toolkit
 from bridge.model.device import Precision
 from bridge.model.import_options import ImportOptions
 from bridge.model.onnx_header import DESCRIPTION_KEY, read_onnx_header
 from bridge.model.source import ModelSource
+from bridge.model.split_model import SplitModel
 
 log = logging.getLogger(__name__)
 
 _LOWERED = ("int8", "fp16")
 _STREAM_KEY = "stream"
+# In the cache, in place of a model that cannot be converted. The reason follows, with a NUL for the file's name.
+_UNSUPPORTED = b"kaldi-bridge cannot convert this: "
 
 
-def prepare(source: ModelSource, precision: Precision = "float32") -> tuple[bytes, Description]:
-    """The content of the imported file for `source`, and its description. Only a cache miss imports onnx."""
+def prepare(source: ModelSource, precision: Precision = "float32") -> tuple[SplitModel, Description]:
+    """The imported model for `source`, and its description. Only a cache miss imports onnx."""
     file, is_lowered = source.network, precision in _LOWERED
     is_ready = file.is_sealed and not source.transform and source.options == ImportOptions()
 
@@ -42,10 +47,10 @@ def prepare(source: ModelSource, precision: Precision = "float32") -> tuple[byte
 
     name = f"{file.digest} {source.model_id}"
     if is_lowered:
-        content = cached_model(f"{name} {precision}", lowered)
+        content = _cached(source, f"{name} {precision}", lowered)
     else:
-        content = imported() if is_ready else cached_model(name, imported)
-    metadata = read_onnx_header(io.BytesIO(content)).metadata
+        content = SplitModel(imported()) if is_ready else _cached(source, name, imported)
+    metadata = read_onnx_header(io.BytesIO(content.graph)).metadata
     with error_context(source.name):
         description = Description.from_json(metadata[DESCRIPTION_KEY])
         if description.sample_rate:
@@ -55,7 +60,7 @@ def prepare(source: ModelSource, precision: Precision = "float32") -> tuple[byte
 
 def prepare_stream(
     source: ModelSource, subsampling: int, least_frames: int, precision: Precision
-) -> tuple[bytes, StreamLayout]:
+) -> tuple[SplitModel, StreamLayout]:
     """The graph that carries the state of an nnet3 network, in steps of at least `least_frames`."""
 
     def build() -> bytes:
@@ -70,5 +75,23 @@ def prepare_stream(
         content: bytes = model.SerializeToString()
         return lower_precision(content, precision) if precision in _LOWERED else content
 
-    content = cached_model(f"{source.network.digest} stream {subsampling} {least_frames} {precision}", build)
-    return content, StreamLayout(**json.loads(read_onnx_header(io.BytesIO(content)).metadata[_STREAM_KEY]))
+    content = _cached(source, f"{source.network.digest} stream {subsampling} {least_frames} {precision}", build)
+    return content, StreamLayout(**json.loads(read_onnx_header(io.BytesIO(content.graph)).metadata[_STREAM_KEY]))
+
+
+def _cached(source: ModelSource, name: str, convert: Callable[[], bytes]) -> SplitModel:
+    """A refusal is kept too, so that a model that goes to Kaldi's own program is not read again by each job."""
+
+    def build() -> memoryview:
+        from bridge.importer.edits import split_weights
+
+        try:
+            return split_weights(convert())
+        except UnsupportedModelError as error:
+            if source.transform:  # the reason may name either file
+                raise
+            return memoryview(_UNSUPPORTED + to_bytes(str(error).replace(f"{source.name}: ", "\0", 1)))
+
+    if (content := cached_model(name, build))[: len(_UNSUPPORTED)] == _UNSUPPORTED:
+        raise UnsupportedModelError(to_text(bytes(content[len(_UNSUPPORTED) :])).replace("\0", f"{source.name}: ", 1))
+    return SplitModel.view(content)

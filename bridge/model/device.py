@@ -3,11 +3,12 @@
 import os
 import re
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Literal, Self, cast, get_args
 
 from bridge.errors import BridgeError, InputError
 
 Precision = Literal["float32", "tf32", "fp16", "int8"]
+PRECISION_VARIABLE = "KALDI_BRIDGE_PRECISION"
 
 
 @dataclass(frozen=True)
@@ -47,3 +48,11 @@ class DeviceChoice:
 def usable_cores() -> int:
     """The cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def choose_precision(given: str | None) -> Precision | None:
+    """The `given` precision, else the environment's, if either names one."""
+    if (precision := given or os.environ.get(PRECISION_VARIABLE) or None) not in (None, *get_args(Precision)):
+        setting = "option --precision" if given else PRECISION_VARIABLE
+        raise InputError(f"Invalid {setting}={precision}: expected {', '.join(get_args(Precision))}")
+    return cast(Precision | None, precision)

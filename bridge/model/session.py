@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from bridge.errors import InputError, OutOfMemoryError
+from bridge.errors import BridgeError, InputError, OutOfMemoryError
 from bridge.model.device import CPU, Device, NoGpuError
+from bridge.model.split_model import PLACEHOLDER, SplitModel
 
 # Otherwise the official wheels store a device identifier and report each session to Microsoft.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -78,8 +79,16 @@ def cuda_version() -> int:
 class Session:
     """A loaded graph. Its weights are prepacked once, here."""
 
-    def __init__(self, model: bytes, device: Device = CPU, threads: int = 1, *, tf32: bool = False) -> None:
-        self.device, self._session = device, _create(model, device, threads, tf32)
+    def __init__(
+        self, model: SplitModel | bytes, device: Device = CPU, threads: int = 1, *, tf32: bool = False
+    ) -> None:
+        self.device, split = device, SplitModel(model) if isinstance(model, bytes) else model
+        try:
+            self._session = _create(split, device, threads, tf32)
+        except BridgeError:
+            if not split.path or split.path.exists():
+                raise
+            self._session = _create(split._replace(path=None), device, threads, tf32)  # the cache has just dropped it
         places = zip(self._session.get_inputs(), self._session.get_input_memory_infos(), strict=True)
         self.device_inputs = {value.name for value, memory in places if device == CPU or memory.name.lower() != "cpu"}
         """The inputs that are read on the device. The others serve arithmetic on shapes, which stays on the host."""
@@ -152,7 +161,7 @@ def _failures() -> Iterator[None]:
         raise kind(f"the model failed: {_one_line(error)}") from None
 
 
-def _create(model: bytes, device: Device, threads: int, tf32: bool) -> Any:
+def _create(model: SplitModel, device: Device, threads: int, tf32: bool) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     # With an explicit count onnxruntime pins no threads, so the process's CPU affinity holds.
@@ -162,6 +171,13 @@ def _create(model: bytes, device: Device, threads: int, tf32: bool) -> Any:
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     # Memory patterns are planned, and kept, for each input shape; utterances rarely repeat one.
     options.enable_mem_pattern = False
+    graph = model.graph
+    if model.weights and model.path:
+        graph = graph.replace(PLACEHOLDER.encode(), model.path.name.encode())
+        folder = os.fsencode(model.path.parent.resolve())
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+    elif model.weights:
+        options.add_external_initializers_from_files_in_memory([PLACEHOLDER], [model.weights], [len(model.weights)])
     unwanted = set() if device.gpu is None else _NOT_FOR_GPUS
     providers: list[Any] = ["CPUExecutionProvider"]
     try:
@@ -178,7 +194,7 @@ def _create(model: bytes, device: Device, threads: int, tf32: bool) -> Any:
             cuda = {"device_id": device.gpu, "use_tf32": int(tf32), "cudnn_conv_algo_search": "HEURISTIC"}
             providers.insert(0, (_CUDA, cuda))
         session = onnxruntime.InferenceSession(
-            model, options, providers, enable_fallback=0, disabled_optimizers=unwanted
+            graph, options, providers, enable_fallback=0, disabled_optimizers=unwanted
         )
     except Exception as error:
         if device.gpu is None:
