@@ -35,4 +35,7 @@ def test_no_copy_of_a_private_model_is_more_readable():
     Path("cache").mkdir(0o755)
     bridge("info", "net", env={"KALDI_BRIDGE_CACHE": "cache"}, umask=0o022)
     bridge("import", "net", "net.onnx", umask=0o022)
-    assert [path.stat().st_mode & 0o777 for path in Path().rglob("*.onnx")] == [0o600, 0o600]
+    assert [path.stat().st_mode & 0o777 for path in (*Path("cache").glob("*.model"), Path("net.onnx"))] == [
+        0o600,
+        0o600,
+    ]

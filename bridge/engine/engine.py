@@ -22,6 +22,9 @@ log = logging.getLogger(__name__)
 WarmUp = Callable[[Runner], object]
 
 _PIECE_FRAMES = 2048
+# Without a recurrence, a few chunks keep a core at its peak, and more only take memory. Larger weights, which must be
+# read from further away for each batch, are worth more.
+_LEAST_WINDOW_FRAMES, _MODEL_BYTES_A_FRAME = 512, 32_000
 _PIECE_OUTPUT_BYTES = 16 << 20
 # The limits for a shared engine, where one utterance must not take the memory of all.
 MAX_SECONDS = 4 * 3600
@@ -151,9 +154,12 @@ class Engine:
         """
         return int(min(max(_PIECE_OUTPUT_BYTES / _bytes_a_frame(description), 256), _PIECE_FRAMES))
 
-    def window_frames(self, description: Description, devices: Sequence[Device]) -> float:
+    def window_frames(self, description: Description, devices: Sequence[Device], model_bytes: int) -> float:
         """The frames that one stream may have in flight. Alone it must fill the batches; on a server, others help."""
         frames = sum(lane.full_budget.frames * lane.workers for lane in map(self.scheduler.lanes.__getitem__, devices))
+        chunking, is_chosen = description.chunking, self._resources.batch_frames or CPU not in devices
+        if chunking and not (chunking.sees_start or chunking.sees_end or is_chosen):
+            frames = min(frames, max(model_bytes / _MODEL_BYTES_A_FRAME, _LEAST_WINDOW_FRAMES) * self.threads)
         if self._resources.is_shared:
             return min(frames, _PIECE_OUTPUT_BYTES / _bytes_a_frame(description))
         return frames

@@ -93,8 +93,7 @@ class LocalModel(Forwarder):
         queued = (
             part for utterance in utterances for part in self._queue(utterance, network, step, postprocessor, profile)
         )
-        window = self.engine.window_frames(network.description, network.devices)
-        with closing(read_ahead(queued, lambda part: part.frames, window, _Part.cancel)) as parts:
+        with closing(read_ahead(queued, lambda part: part.frames, network.window_frames, _Part.cancel)) as parts:
             for part in parts:
                 first = part.result()
                 key, frames, columns = part.key, part.rows or len(first), first.shape[1]
@@ -131,7 +130,8 @@ class LocalModel(Forwarder):
         with error_context(f"utterance {utterance.key}"):
             check_utterance(utterance, postprocessor.options, description, self.name)
             longest = engine.piece_frames(description)
-            for pieces in _runs(cut(utterance, description, postprocessor.options, step, longest), longest):
+            together = min(longest, int(network.window_frames))
+            for pieces in _runs(cut(utterance, description, postprocessor.options, step, longest), together):
                 engine.check_length(description, frame_count(utterance), pieces[0].frames)
                 futures = engine.scheduler.submit(pieces, work, profile)
                 yield _Part(utterance.key, sum(piece.frames for piece in pieces), futures, rows)

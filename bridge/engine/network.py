@@ -35,6 +35,7 @@ class OnnxNetwork:
         self._name, self._check = source.name, BatchCheck(source.name)
         self._runners = engine.place(source.name, content, self._warm_up)
         self.devices = tuple(self._runners)
+        self.window_frames = engine.window_frames(self.description, self.devices, content.size)
         del content
         release_free_memory()
 

@@ -24,6 +24,11 @@ class SplitModel(NamedTuple):
     path: Path | None = None
     """The file that begins with `weights`, unless there is no cache."""
 
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return len(self.graph) + len(self.weights or b"")
+
     @classmethod
     def view(cls, content: memoryview) -> Self:
         """The model in what `split_weights` gave."""

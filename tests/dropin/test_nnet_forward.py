@@ -8,6 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from bridge.importer.prepare import prepare
+from bridge.model.session import Session
+from bridge.model.source import open_source
+
 from support import (
     BRIDGE,
     assert_same,
@@ -191,8 +195,22 @@ def test_jobs_that_start_at_once_convert_once():
     assert sum("Converting" in log for log in logs) == 1
     for job in range(40):
         assert_same(read_table(f"ark:{job}"), expected)
-    bridge("import", "net", "net.onnx")
-    assert [path.read_bytes() for path in Path("cache").glob("*.onnx")] == [Path("net.onnx").read_bytes()]
+    assert len(list(Path("cache").glob("*.model"))) == 1
+
+
+@pytest.mark.parametrize("cache", ["cache", "a cäche\udcff", "net/not-a-folder", "dropped"])
+def test_large_weights_are_loaded_wherever_the_cache_is(cache, monkeypatch):
+    monkeypatch.setenv("KALDI_BRIDGE_CACHE", cache)
+    nnet1("net", ("AffineTransform", 6, 201), ("Tanh", 201, 201), ("AffineTransform", 201, 103))
+    assert_matches_kaldi("net", FEATS)
+    with open_source("net") as source:
+        model, _ = prepare(source)
+    assert len(model.graph) < 20_000 < len(model.weights)
+    if cache == "dropped":
+        model.path.unlink()
+    for key, expected in outputs("nnet-forward", "net", FEATS).items():
+        (ours,) = Session(model).run(["output"], {"input": read_table(FEATS)[key][None]})
+        assert_same({key: ours[0]}, {key: expected})
 
 
 def test_the_cache_follows_content_and_stays_small(monkeypatch):
@@ -203,7 +221,7 @@ def test_the_cache_follows_content_and_stays_small(monkeypatch):
     for seed in range(1, 5):
         os.utime(dnn("net", seed=seed), (0, 0))
         assert_matches_kaldi("net", FEATS)
-    entries = list(Path("cache").glob("*-*.onnx"))
+    entries = list(Path("cache").glob("*.model"))
     assert 0 < sum(path.stat().st_size for path in entries) <= 5000
     assert Path("cache/mine.onnx").exists()
     for path in entries:

@@ -72,6 +72,22 @@ def test_int8_reaches_into_a_recurrence():
     assert_same(outputs(BRIDGE, "nnet3-compute", "--precision=int8", "net", FEATS), exact, 0.1)
 
 
+def test_the_environment_gives_the_precision_that_no_option_does():
+    write_table(FEATS, random_table([20], 6))
+    env, command = {"KALDI_BRIDGE_PRECISION": "int8"}, [BRIDGE, "nnet-forward", wide_network(), FEATS]
+    lowered, exact = (
+        outputs(*command[:2], f"--precision={name}", *command[2:], env=env) for name in ("int8", "float32")
+    )
+    assert not np.array_equal(lowered["u000"], exact["u000"])
+    assert_same(outputs(*command, env=env), lowered, 0)
+    assert_same(exact, outputs(*command[1:]))
+    with server("net", env=os.environ | env) as served:
+        assert "int8" in bridge("status", f"--server={served.address}").stdout
+    command[2] = nnet1("none", ("Tanh", 6, 6))
+    assert_same(outputs(*command, env=env), outputs(*command[1:]))
+    assert "KALDI_BRIDGE_PRECISION=int4" in refused(*command[1:], "ark:-", env={"KALDI_BRIDGE_PRECISION": "int4"})
+
+
 def test_the_precision_that_is_asked_for_is_the_one_that_runs():
     write_table(FEATS, random_table([20], 6))
     assert "tf32 is for a GPU" in refused("nnet-forward", "--precision=tf32", wide_network(), FEATS, "ark:-")

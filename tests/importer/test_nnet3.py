@@ -359,6 +359,16 @@ def test_statistics_alone_may_make_the_output():
     )
 
 
+def test_a_network_that_goes_to_kaldi_is_examined_once():
+    nnet3("first", INPUT + layer("s", "Distribute", "input", "input-dim=12 output-dim=12") + output("s"))
+    Path("second").write_bytes(Path("first").read_bytes())
+    for name in ("first", "second"):
+        log = bridge("nnet3-compute", name, write_table("ark:feats", TABLE), "ark:out", env={"KALDI_BRIDGE_CACHE": "c"})
+        assert ("Converting" in log.stderr) == (name == "first")
+        assert f"{name}: node s: DistributeComponent is not supported" in log.stderr
+        assert_same(read_table("ark:out"), TABLE)
+
+
 def test_what_import_refuses():
     stats = layer("s", "Distribute", "input", "input-dim=12 output-dim=4")
     assert "DistributeComponent is not supported" in refused("import", nnet3("a", INPUT + stats + output("s")), "x")
