@@ -69,7 +69,11 @@ def _read(context: Any, builder: Any, kind: Any, words: Iterator[Any]) -> Any:
         return context.cast(builder, builder.bitcast(word, ir.DoubleType()), types.float64, kind)
     if not isinstance(kind, types.Array):
         return context.cast(builder, word, types.int64, kind)
-    array, shape = context.make_array(kind)(context, builder), [builder.load(next(words)) for _ in range(kind.ndim)]
+    # In numpy's C interface, an array object's header is followed by its data, its rank and a pointer to its shape.
+    fields = builder.inttoptr(builder.add(word, cgutils.intp_t(object.__basicsize__)), cgutils.intp_t.as_pointer())
+    word, _, sizes = map(builder.load, itertools.islice(_words(builder, fields), 3))
+    shape = list(map(builder.load, itertools.islice(_words(builder, builder.inttoptr(sizes, fields.type)), kind.ndim)))
+    array = context.make_array(kind)(context, builder)
     size = cgutils.intp_t(context.get_abi_sizeof(context.get_data_type(kind.dtype)))
     strides = list(itertools.accumulate(shape[:0:-1], builder.mul, initial=size))[::-1]
     data = builder.inttoptr(word, array.data.type)

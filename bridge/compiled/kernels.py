@@ -7,6 +7,7 @@ Compiled functions allocate nothing, raise nothing and check no index. Their cal
 larger when a function reports that they are full. They avoid `:=`, which numba can mistranslate.
 """
 
+import array
 import ctypes
 import functools
 import logging
@@ -34,6 +35,9 @@ HELPERS: list[Callable[..., Any]] = []
 signed = cast(Callable[[Any], int], np.int64)
 unsigned = cast(Callable[[Any], int], np.uint64)
 
+_ROOM_FOR_RESULTS = [0, 0, 0]
+_DOUBLE, _WORD = struct.Struct("d"), struct.Struct("q")
+
 _loading = threading.Lock()
 _engines: list[Any] = []  # each owns the memory of a function's code
 
@@ -55,12 +59,15 @@ def kernel(function: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(function)
     def call(*args: P.args, **_: P.kwargs) -> R:
         values: list[int] = []
-        if (types := _flatten(args, values)) not in entries:
+        kinds: list[object] = []
+        _flatten(args, values, kinds)
+        if not (entry := entries.get(types := tuple(kinds))):
             with _loading:
-                entries[types] = entries.get(types) or _load(function, args, types)
-        words = (ctypes.c_int64 * (len(values) + 3))(*values)
-        entries[types](words)
-        return cast(R, (None, words[1], (words[1], words[2]))[words[0]])
+                entry = entries[types] = entries.get(types) or _load(function, args, types)
+        words = array.array("q", values + _ROOM_FOR_RESULTS)
+        entry(words.buffer_info()[0])
+        result: R = (None, words[1], (words[1], words[2]))[words[0]]  # type: ignore[assignment]
+        return result
 
     return call
 
@@ -77,19 +84,26 @@ def _processor() -> tuple[str, str]:
     return binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
 
 
-def _flatten(value: Any, words: list[int]) -> object:
-    """Append the words that stand for `value`, as `compiler` reads them, and return its type."""
-    if value is None:
-        return None
-    if isinstance(value, tuple):
-        return type(value), *(_flatten(item, words) for item in value)
-    if isinstance(value, np.ndarray):
-        if not value.flags.c_contiguous:
-            raise TypeError("compiled code takes contiguous arrays")
-        words += value.ctypes.data, *value.shape
-        return value.dtype, value.ndim
-    words += struct.unpack("q", struct.pack("d", value)) if isinstance(value, float | np.floating) else [int(value)]
-    return type(value)
+def _flatten(values: tuple[Any, ...], words: list[int], types: list[object]) -> None:
+    """Append the words that stand for `values`, as `compiler` reads them, and their types.
+
+    An array's word is the address of the object itself, since asking for that of its data takes a microsecond.
+    """
+    for value in values:
+        if isinstance(value, np.ndarray):
+            if not value.flags.c_contiguous:
+                raise TypeError("compiled code takes contiguous arrays")
+            words.append(id(value))
+            types += value.dtype, value.ndim
+            continue
+        types.append(type(value))
+        if isinstance(value, tuple):
+            types.append(len(value))
+            _flatten(value, words, types)
+        elif isinstance(value, (float, np.floating)):
+            words += _WORD.unpack(_DOUBLE.pack(value))
+        elif value is not None:
+            words.append(int(value))
 
 
 @functools.cache

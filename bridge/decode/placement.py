@@ -25,6 +25,9 @@ from bridge.server.served_model import ServedModel
 
 log = logging.getLogger(__name__)
 
+# On the CPU, a copy of a smaller model takes little more memory than a server's client does, and spares the messages.
+_MOST_COPIED_BYTES = 32 << 20
+
 
 @dataclass(frozen=True)
 class Compute:
@@ -53,7 +56,17 @@ def place(compute: Compute, source: ModelSource, setup: DecodeSetup, stack: Exit
     leaves_host = bool(compute.launcher) and Path(compute.launcher[0]).name != "run.pl"
     if placement := _on_servers(compute, source, leaves_host):
         return placement
-    return _in_jobs(compute) if leaves_host else _on_private_server(compute, source, setup, stack)
+    if leaves_host:
+        return _on_other_hosts(compute)
+    engine = stack.enter_context(Engine(compute.resources))
+    if engine.gpus or _size(source) > _MOST_COPIED_BYTES:
+        return _on_private_server(compute, engine, source, setup, stack)
+    return _in_jobs(compute, compute.launcher, "no", max(engine.threads // compute.jobs, 1))
+
+
+def _size(source: ModelSource) -> int:
+    files = [source.network, *filter(None, [source.transform])]
+    return sum(file.size + sum(path.stat().st_size for path in file.data_files) for file in files)
 
 
 def _on_servers(compute: Compute, source: ModelSource, leaves_host: bool) -> Placement | None:
@@ -69,7 +82,7 @@ def _on_servers(compute: Compute, source: ModelSource, leaves_host: bool) -> Pla
     return Placement(compute.launcher, options, model.info.precision)
 
 
-def _in_jobs(compute: Compute) -> Placement:
+def _on_other_hosts(compute: Compute) -> Placement:
     log.info("Jobs on other hosts cannot reach a private server, so each runs the model itself; see --server")
     launcher, resources, device = list(compute.launcher), compute.resources, compute.resources.device
     # A job takes a GPU only if one is reserved for it.
@@ -80,14 +93,20 @@ def _in_jobs(compute: Compute) -> Placement:
         launcher += ["--num-threads", str(threads)]
     if use_gpu == "yes" and not has_gpu:
         launcher += ["--gpu", "1"]
+    return _in_jobs(compute, launcher, use_gpu, threads)
+
+
+def _in_jobs(compute: Compute, launcher: Sequence[str], use_gpu: str, threads: int) -> Placement:
+    resources = compute.resources
     options = {"server": "", "use_gpu": use_gpu, "threads": threads, "batch_frames": resources.batch_frames}
     return Placement(launcher, options | {"precision": resources.precision}, resources.precision)
 
 
-def _on_private_server(compute: Compute, source: ModelSource, setup: DecodeSetup, stack: ExitStack) -> Placement:
+def _on_private_server(
+    compute: Compute, engine: Engine, source: ModelSource, setup: DecodeSetup, stack: ExitStack
+) -> Placement:
     """Start a server inside this process, which it cannot outlive. It never restarts, so jobs do not wait for it."""
     folder = stack.enter_context(scratch_folder("/tmp"))  # $TMPDIR may be too long for a socket
-    engine = stack.enter_context(Engine(compute.resources))
     defaults = Options(frame_subsampling_factor=setup.subsampling, looped=bool(setup.chunks.get("looped")))
     registry = Registry(engine, {printable(source.name): lambda: ServedModel.of(LocalModel(engine, source, defaults))})
     server = stack.enter_context(serving(registry, UnixAddress(folder / "server.sock")))

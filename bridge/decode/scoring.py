@@ -77,13 +77,9 @@ def write_wer(
 
 def _best_wer(setup: DecodeSetup, references: Mapping[str, str], jobs: Sequence[Job], symbols: Symbols) -> str:
     """compute-wer's first line for the language weight and insertion penalty with the fewest errors."""
-    lines, seen = [], []
-    for weights, paths in sweep([job.result for job in jobs], references, setup.beams).items():
-        if paths not in seen:
-            seen.append(paths)
-            line = _score(references, {key: " ".join(map(symbols.word, words)) for key, words in paths.items()})[0]
-            lines.append(f"{line} at language weight {weights.language:g}, insertion penalty {weights.penalty:g}")
-    return min(lines, key=lambda line: int(line.split()[3]))  # %WER 2.50 [ 5 / 200, ...
+    weights, transcripts = sweep([job.result for job in jobs], references, symbols, setup.beams)
+    line = _score(references, transcripts)[0]
+    return f"{line} at language weight {weights.language:g}, insertion penalty {weights.penalty:g}"
 
 
 def _score(references: Mapping[str, str], transcripts: Mapping[str, str]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bridge.compiled.kernels import kernel
+from bridge.compiled.kernels import inline, kernel
 from bridge.kaldi.objects import Array
 from bridge.search.lattice import Lattice
 
@@ -14,7 +14,7 @@ class CheapestPaths:
         self._lattice, self._costs = lattice, costs
         self._from_start, self._to_end = np.full((2, lattice.state_count), np.inf)
         self._arc_into, self._arc_out, self._previous = np.zeros((3, lattice.state_count), np.int64)
-        self._from_start[0] = self._to_end[-1] = 0
+        self._from_start[0] = 0
         _sweep(lattice, costs, self._from_start, self._to_end, self._arc_into, self._arc_out, self._previous)
 
     @property
@@ -64,7 +64,15 @@ def _sweep(
             target = lattice.arcs[arc].next
             if from_start[state] + costs[arc] < from_start[target]:
                 from_start[target], arc_into[target], previous[target] = from_start[state] + costs[arc], arc, state
+    sweep_backward(lattice, costs, to_end, arc_out)
+
+
+@inline
+def sweep_backward(lattice: Lattice, costs: Array, to_end: Array, arc_out: Array) -> None:
+    """For each state, the cost and the first arc of the cheapest path to the end."""
+    to_end[-1] = 0
     for state in range(len(to_end) - 2, -1, -1):
+        to_end[state] = np.inf
         for arc in range(lattice.first_arc[state], lattice.first_arc[state + 1]):
             if costs[arc] + to_end[lattice.arcs[arc].next] < to_end[state]:
                 to_end[state], arc_out[state] = costs[arc] + to_end[lattice.arcs[arc].next], arc
