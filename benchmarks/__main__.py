@@ -11,18 +11,21 @@ from pathlib import Path
 from benchmarks.accuracy import accuracy_table
 from benchmarks.composed import Composed
 from benchmarks.decodes import Decodes, find_system
+from benchmarks.interfaces import Interfaces
 from benchmarks.recognition import Recognition
 from benchmarks.report import HEADER, plot
+from benchmarks.sizes import Sizes
 from benchmarks.suites import ROOT, Bench
 from bridge.engine.engine import Engine, EngineResources
 from bridge.kaldi.programs import use_kaldi
 from bridge.kaldi.text import write_lines
 from bridge.model.device import usable_cores
 
-DECODE_SUITES = ("decodes", "search", "memory", "served", "hour")
+DECODE_SUITES = ("decodes", "network", "search", "memory", "served", "hour")
 AUDIO_SUITES = ("transcripts", "features", "live")
-SYSTEM_SUITES = (*AUDIO_SUITES, *DECODE_SUITES, "composed")
-SUITES = (*SYSTEM_SUITES, "networks", "serving", "transport", "scaling", "jobs", "accuracy")
+SIZE_SUITES = ("tiny", "mkgraph")
+SYSTEM_SUITES = (*AUDIO_SUITES, "composed", *DECODE_SUITES, "interfaces")
+SUITES = (*SYSTEM_SUITES, "networks", "serving", "transport", "scaling", "jobs", *SIZE_SUITES, "accuracy")
 GPU_SUITES = ("served", "jobs", "accuracy")
 
 
@@ -59,13 +62,17 @@ def main() -> None:
     show(f"{_machine()}; peak {2e-9 * bench.peak:.0f} GFLOP/s a core; {bench.frames:,} frames a run.\n\n{HEADER}")
     suites = args.suites or (SUITES if args.device == "cpu" else GPU_SUITES)
     measured: dict[str, object] = {suite: bench for suite in suites if suite not in (*SYSTEM_SUITES, "accuracy")}
+    measured |= dict.fromkeys(SIZE_SUITES, Sizes())
     if set(suites) & set(SYSTEM_SUITES):
         if system := system or find_system():
             measured |= dict.fromkeys(DECODE_SUITES, Decodes(system, args.device, args.rounds))
             if (system / "published").exists():
                 measured |= dict.fromkeys(AUDIO_SUITES, Recognition(system, args.rounds))
+                measured["interfaces"] = Interfaces(Decodes(system, args.device, args.rounds))
             if composed:
                 measured["composed"] = Composed(composed, system, args.rounds)
+            elif "composed" in suites:
+                print("Composed graphs are left out: they need a small Vosk model as COMPOSED=DIR.", file=sys.stderr)
         else:
             print(
                 "Whole decodes are left out: they need a real system, as in `make bench SYSTEM=DIR`.", file=sys.stderr

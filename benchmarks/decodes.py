@@ -12,14 +12,20 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import workloads
-from benchmarks.measuring import Cost, alternate, measure, server, shared_megabytes
+from benchmarks.measuring import Cost, alternate, measure, peak_multiplies, require_same, server, shared_megabytes
 from benchmarks.report import Row
 from benchmarks.suites import ROOT, costs
 from benchmarks.workloads import BRIDGE
-from bridge.api import RandomAccessTable, open_writer, read_matrices
+from bridge.api import Options, RandomAccessTable, open_writer, read_matrices
+from bridge.importer.nnet3.compiler import time_network
+from bridge.importer.nnet3.ir import Linear
+from bridge.importer.nnet3.reader import read_nnet3
 from bridge.kaldi import programs
+from bridge.kaldi.objects import open_object
 from bridge.kaldi.text import read_lines, read_map, write_lines, write_map
 from bridge.model.device import usable_cores
+from bridge.model.folder import ModelFolder
+from bridge.model.import_options import ImportOptions
 
 _BRETON = ROOT.parent / "shared/breton"
 _RECIPE, _VOSK, _SMALL = (15, 7000, 8), (13, 7000, 6), (10, 3000, 2)
@@ -81,6 +87,33 @@ class Decodes:
             )
             oracle = " against ".join(f"{self._oracle_wer(side):.2f}" for side in ("ours", "kaldi"))
             yield Row(row.name, row.value, target, f"{row.details}; oracle WER {oracle}")
+
+    def network(self) -> Iterator[Row]:
+        """The system's network alone, in Kaldi's chunks."""
+        command = ["nnet3-compute", "--use-gpu=no", *self.network_options(), self.files[0], self.features]
+        measure(*(shlex.join([*side, f"ark:{n}.ark"]) for n, side in enumerate(([*BRIDGE, *command], command))))
+        error, command = require_same("ark:0.ark", "ark:1.ark"), [*command, "ark:/dev/null"]
+        cost, theirs = alternate(self.rounds, [shlex.join([*BRIDGE, *command])], [shlex.join(command)], cores=1)
+        details = f"{costs(cost, theirs)}; off by {error:.1g}"
+        yield Row("Its network alone, `nnet3-compute`", theirs.cpu_seconds / cost.cpu_seconds, None, details)
+        share = 100 * self._multiplies() / cost.cpu_seconds / peak_multiplies()
+        yield Row("That job's share of the core's peak", share, 85, "start-up included", unit="%")
+        yield Row("That job's memory", cost.megabytes, 90, "", is_cost=True, unit=" MB")
+
+    def _multiplies(self) -> int:
+        """Those that the chunks need. Without online i-vectors, an utterance is one chunk."""
+        factor = ModelFolder.find(self.system / "exp").subsampling
+        with open_object(self.files[0]) as reader:
+            spans = time_network(read_nnet3(reader), ImportOptions(subsampling=factor))[1].spans
+        size = -(-Options().frames_per_chunk // factor) if self.ivector_period else sys.maxsize
+        lengths = [-(-len(rows) // factor) for _, rows in read_matrices(self.features)]
+        ends = factor * np.array([min(size, rows - at) - 1 for rows in lengths for at in range(0, rows, size)])
+        return sum(
+            sum(w.size for edge, w in zip(node.inputs, node.op.weights, strict=True) if edge.node in spans)
+            * int(((ends + span.last - span.first) // span.stride + 1).sum())
+            for node, span in spans.items()
+            if isinstance(node.op, Linear)
+        )
 
     def search(self) -> Iterator[Row]:
         """From scores to lattices."""

@@ -54,6 +54,11 @@ class Recognition:
             (wer, auc), (their_wer, their_auc) = (self._score(side, subset) for side in sides)
             details = f"WER {wer:.2f} against {their_wer:.2f}; AUC of confidence {auc:.3f} against {their_auc:.3f}"
             yield Row(f"{name}, against Vosk's", wer / their_wer, 1, details, is_cost=True)
+        measure(int8 := f"KALDI_BRIDGE_PRECISION=int8 {ours}")
+        (lowered,) = alternate(self.rounds, [int8], cores=1)
+        wer, exact = (self._score(side, keys)[0] for side in (_read_hypotheses(Path("ours.json")), sides[0]))
+        details = f"{costs(lowered, cost)}; WER {wer:.2f} against {exact:.2f}"
+        yield Row("`transcribe` in int8, against float32", cost.cpu_seconds / lowered.cpu_seconds, None, details)
 
     def features(self) -> Iterator[Row]:
         """Without dither, so that the results can be compared; and with it, as the model asks."""

@@ -76,6 +76,10 @@ class Bench:
         arguments = (*_CHAIN, "--online-ivectors=ark:few.ivectors", _ONLINE[1], *chunks, "lstm.raw", "ark:few.ark")
         lstm = Workload("nnet3-compute", arguments, frames, workloads.tdnn_lstm("lstm.raw"))
         yield from self._against_kaldi("TDNN-LSTM, chunks of 140", lstm, {"": 1.1})
+        chunks = ("--frames-per-chunk=150", "--extra-left-context=79", "--extra-right-context=21")
+        arguments = (*_CHAIN, *chunks, "sad.raw", "ark:feats.ark")
+        pooling = Workload("nnet3-compute", arguments, self.frames, workloads.speech_activity("sad.raw"))
+        yield from self._against_kaldi("TDNN with statistics, chunks of 150", pooling, {"": 1.0})
 
     def _against_kaldi(self, name: str, work: Workload, targets: dict[str, float | None]) -> Iterator[Row]:
         measure(kaldi(work, "ark:kaldi.ark"))

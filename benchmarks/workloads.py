@@ -17,7 +17,6 @@ from bridge.kaldi.text import write_lines
 
 BRIDGE = (sys.executable, "-P", "-m", "bridge")
 DIM, IVECTOR_DIM, PERIOD, PDFS = 40, 100, 10, 6016
-_WORDS, _BIGRAMS = 50_000, 500_000
 
 
 @dataclass(frozen=True)
@@ -101,6 +100,12 @@ class _Config:
             self.lines += [f"dim-range-node name={n}.{name} input-node={source} dim-offset={start} dim={size}"]
         return n
 
+    def statistics(self, x: str, dim: int, context: int) -> str:
+        """As xconfig's `mean+stddev(-context:3:9:context)`."""
+        sums = self.add("StatisticsExtraction", x, f"input-dim={dim} input-period=3 output-period=9")
+        window = f"input-period=9 left-context={context} right-context={context} output-stddevs=true"
+        return f"Round({self.add('StatisticsPooling', sums, f'input-dim={2 * dim + 1} {window}')}, 9)"
+
     def write(self, name: str, output: str) -> float:
         """Batch-norm gets the statistics of a ReLU of unit noise, since Kaldi invents random ones otherwise."""
         write_lines(Path("config"), [*self.lines, f"output-node name=output input={output}"])
@@ -129,6 +134,18 @@ def tdnnf(name: str, *, has_ivector: bool) -> float:
     return c.write(name, c.linear(c.add("BatchNorm", c.linear(x, 1536, 256), "dim=256"), 256, PDFS))
 
 
+def speech_activity(name: str) -> float:
+    """A TDNN with two layers of statistics, as in Kaldi's recipe for Aspire."""
+    c = _Config(has_ivector=False)
+    x = c.relu(c.linear(c.relu(c.linear(c.front, c.front_dim, 256), 256), 256, 256, (-1, 0, 1, 2)), 256)
+    c.rate = 1 / 3
+    x = c.relu(c.linear(x, 256, 256, (-3, 0, 3, 6)), 256)
+    for context, step in ((99, 6), (108, 12)):
+        frames = ", ".join(f"Offset({x}, {step * n})" for n in range(-1, 3))
+        x = c.relu(c.linear(f"Append({frames}, {c.statistics(x, 256, context)})", 6 * 256, 256), 256)
+    return c.write(name, c.linear(x, 256, 3))
+
+
 def tdnn_lstm(name: str) -> float:
     """A TDNN-LSTM of Switchboard size, with three projected LSTMs."""
     c = _Config(has_ivector=True)
@@ -141,24 +158,31 @@ def tdnn_lstm(name: str) -> float:
     return c.write(name, f"Offset({c.linear(x, 512, PDFS)}, 5)")
 
 
-def ctc_system(folder: str, seconds: float) -> None:
-    """A CTC graph of 50,000 words spelled in letters, and in `folder`/scores.ark a model's peaky, noisy output."""
-    rng, letters = np.random.default_rng(0), "etaoinshrdlcumwfgypbvkjxqz"
+def language(rng: np.random.Generator, size: int, bigrams: int) -> tuple[list[str], list[str], NDArray[np.float64]]:
+    """Write `tokens` and `arpa`. Returns the tokens, the words and their probabilities."""
+    letters = "etaoinshrdlcumwfgypbvkjxqz"
     tokens, frequencies = ["<pad>", "|", *letters], 1 / np.arange(4, 4 + len(letters))
     words: dict[str, None] = {}
-    while len(words) < _WORDS:
+    while len(words) < size:
         length = rng.integers(2, 5 + np.log(1 + len(words)) // 1.5)
         words["".join(rng.choice(list(letters), length, p=frequencies / frequencies.sum()))] = None
-    zipf = 1 / np.arange(1, _WORDS + 1)
+    zipf = 1 / np.arange(1, size + 1)
     zipf /= zipf.sum()
     write_lines(Path("tokens"), (f"{token} {column}" for column, token in enumerate(tokens)))
-    write_lines(Path("arpa"), _arpa(rng, list(words), zipf))
+    write_lines(Path("arpa"), _arpa(rng, list(words), zipf, bigrams))
+    return tokens, list(words), zipf
+
+
+def ctc_system(folder: str, seconds: float) -> None:
+    """A CTC graph of 50,000 words spelled in letters, and in `folder`/scores.ark a model's peaky, noisy output."""
+    rng = np.random.default_rng(0)
+    tokens, words, zipf = language(rng, 50_000, 500_000)
     shutil.rmtree(folder, ignore_errors=True)
     programs.run([*BRIDGE, "mkgraph", "--tokens=tokens", "--lm=arpa", folder])
     total = 0
     with open_writer(f"ark:{folder}/scores.ark") as write:
         while total < 50 * seconds:
-            text = "|".join(rng.choice(list(words), rng.integers(5, 30), p=zipf)) + "|"
+            text = "|".join(rng.choice(words, rng.integers(5, 30), p=zipf)) + "|"
             frames = [at for letter in text for at in [tokens.index(letter), *[0] * rng.integers(1, 4)]]
             logits = 1.5 * rng.standard_normal((len(frames), len(tokens)))
             logits[range(len(frames)), frames] += rng.normal(8, 2.5, len(frames))
@@ -166,9 +190,9 @@ def ctc_system(folder: str, seconds: float) -> None:
             total += len(frames)
 
 
-def _arpa(rng: np.random.Generator, words: list[str], zipf: NDArray[np.float64]) -> Iterator[str]:
-    pairs = np.unique(rng.choice(_WORDS, (_BIGRAMS, 2), p=zipf), axis=0)
-    yield f"\\data\\\nngram 1={_WORDS + 2}\nngram 2={len(pairs)}\n\\1-grams:\n-99 <s> 0\n-1.5 </s>"
+def _arpa(rng: np.random.Generator, words: list[str], zipf: NDArray[np.float64], bigrams: int) -> Iterator[str]:
+    pairs = np.unique(rng.choice(len(words), (bigrams, 2), p=zipf), axis=0)
+    yield f"\\data\\\nngram 1={len(words) + 2}\nngram 2={len(pairs)}\n\\1-grams:\n-99 <s> 0\n-1.5 </s>"
     yield from (f"{np.log10(p):.3f} {word} -0.5" for word, p in zip(words, zipf, strict=True))
     yield "\\2-grams:"
     yield from (f"{np.log10(zipf[b]) / 2 - 0.5:.3f} {words[a]} {words[b]}" for a, b in pairs)

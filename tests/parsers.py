@@ -1,23 +1,38 @@
 """The parsers as functions of bytes, for the fuzzer and its findings. Each returns the errors that it met."""
 
 import contextlib
+import io
+import shutil
 import struct
 from pathlib import Path
 
 import grpc
+import numpy as np
+import soundfile
 from google.protobuf.message import DecodeError
 
-from bridge.api import BridgeError, Options, Utterance, read_alignments, read_matrices, read_vectors
+from bridge.api import BridgeError, Options, Recognizer, Utterance, read_alignments, read_matrices, read_vectors
+from bridge.asr.discovery import DecodeOverrides
 from bridge.engine.engine import Engine, EngineResources
 from bridge.engine.local_model import LocalModel
 from bridge.importer.convert import convert
+from bridge.kaldi.objects import open_object
+from bridge.kaldi.transition_model import TransitionModel
+from bridge.model.input_file import InputFile
 from bridge.model.source import open_source
 from bridge.rpc import codec
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
+from bridge.search.beam_search import BeamSearch
+from bridge.search.determinize import determinize
+from bridge.search.graph_files import HalfFiles, load_graph, load_halves
+from bridge.search.options import SearchOptions
 from bridge.server.registry import Registry
-from bridge.server.served_model import ServedModel
+from bridge.server.served_model import ModelOrigin, ServedModel
 from bridge.server.service import Service
 
+from graphs import MODEL, compile_graph, random_graph, random_scores
+from halves import FILES, demo_halves, fst_shell
+from speech_systems import EXTRACTOR, RATE, SYSTEM, WAVS, flat_layout, samples, vosk_layout
 from support import layer, nnet3, random_table
 
 
@@ -63,10 +78,23 @@ class Context:
         return "fuzzer"
 
     def is_active(self):
-        return False
+        return True
+
+    def cancel(self):
+        pass
 
     def abort(self, code, message):
         raise Refusal(code, message)
+
+
+def refusals_of(call):
+    try:
+        call(Context())
+    except Refusal as refusal:
+        if refusal.args[0] == grpc.StatusCode.ABORTED:  # the code for a bug
+            raise
+        return [refusal.args[1]]
+    return []
 
 
 def sample_requests():
@@ -99,15 +127,115 @@ def requests():
                 end = 2 + int.from_bytes(data[:2], "little")
                 messages.append(pb.StreamRequest.FromString(data[2:end]))
                 data = data[end:]
-        try:
-            list(service.ForwardStream(iter(messages), Context()))
-        except Refusal as refusal:
-            if refusal.args[0] == grpc.StatusCode.ABORTED:  # the code for a bug
-                raise
-            return [refusal.args[1]]
-        return []
+        return refusals_of(lambda context: list(service.ForwardStream(iter(messages), context)))
 
     return stream
 
 
-TARGETS = {"tables": lambda: table, "scp": lambda: scp, "models": lambda: model, "requests": requests}
+FOLDER_FILES = (
+    *("conf/model.conf", "conf/mfcc.conf", "graph/phones/word_boundary.int", "graph/words.txt"),
+    *(f"ivector/{name}" for name in EXTRACTOR.values()),
+)
+GRAPH_FILES = ("final.mdl", "HCLG.fst", *FILES)
+
+
+@contextlib.contextmanager
+def replaced(paths, data):
+    """The first byte picks one of the files, and the rest stands in for it."""
+    path = Path(paths[data[0] % len(paths) if data else 0])
+    original = path.read_bytes()
+    path.write_bytes(data[1:])
+    try:
+        yield
+    finally:
+        path.write_bytes(original)
+
+
+def originals(paths):
+    return [bytes([number]) + Path(path).read_bytes() for number, path in enumerate(paths)]
+
+
+def graphs():
+    """Gives the function for a transition model or a graph, which are also searched."""
+    rng = np.random.default_rng(0)
+    shutil.copy(MODEL, "final.mdl")
+    compile_graph(random_graph(rng), "HCLG.fst")
+    compile_graph("0 1 0 0 1\n0 1 1 1\n1 1 1 1\n1 0 2 2 3\n1 1 3 3\n1\n", "G.fst")
+    Path("symbols").write_text("<eps> 0\na 1\nb 2\nc 3\n")
+    fst_shell(
+        """fstarcsort --sort_type=olabel HCLG.fst | fstconvert --fst_type=olabel_lookahead > HCLr.fst
+        fstsymbols --{i,o}symbols=symbols G.fst | fstconvert --fst_type=ngram > Gr.fst; echo 3000 > disambig_tid.int"""
+    )
+
+    def search():
+        with contextlib.ExitStack() as stack, open_object("final.mdl") as reader:
+            transitions = TransitionModel.read(reader)
+            whole = load_graph(InputFile("HCLG.fst", stack), transitions)
+            for graph in (whole, load_halves(HalfFiles.open(FILES, stack), transitions)[0]):
+                (searcher := BeamSearch(transitions, options := SearchOptions(), is_frugal=True)).start(graph)
+                searcher.advance(random_scores(np.random.default_rng(0), 5))
+                if searcher.has_tokens:
+                    searcher.finish()
+                    searcher.best_path()
+                    determinize(searcher.take_lattice(), transitions, options)
+
+    def load(data):
+        with replaced(GRAPH_FILES, data):
+            return errors_of(search)
+
+    return load
+
+
+def folders():
+    """Gives the function for a published model's configs, word lists and i-vector extractor, which are also used."""
+    folder, audio = vosk_layout(flat_layout("flat"), "vosk"), samples(WAVS[0])[2000:5000]
+
+    def recognise():
+        with Recognizer(folder, threads=1) as recognizer:
+            recognizer.transcribe(audio, RATE)
+            list(recognizer.stream([audio], RATE))
+
+    def load(data):
+        with replaced([folder / name for name in FOLDER_FILES], data):
+            return errors_of(recognise)
+
+    return load
+
+
+def sample_audio():
+    for kind in ("WAV", "FLAC", "OGG", "MP3", "AIFF"):
+        soundfile.write(file := io.BytesIO(), samples(WAVS[0])[2000:3200], RATE, format=kind)
+        yield b"\0" + pb.RecognizeRequest(audio=file.getvalue(), split_channels=True).SerializeToString()
+    config = pb.LiveConfig(sample_rate=16000, endpoint={"rule2.min-trailing-silence": "0.3"}, phrases=["call on"])
+    yield b"\1" + config.SerializeToString()
+
+
+def audio():
+    """Gives the function for a request with a file, or after a first byte that is odd, for a live stream's config."""
+    stack, overrides = contextlib.ExitStack(), DecodeOverrides(demo_halves("graph", "ngram"))
+    engine = stack.enter_context(Engine(EngineResources(is_shared=True, max_seconds=20)))
+    origin = ModelOrigin(str(SYSTEM / "exp"), None, overrides)
+    stack.enter_context((registry := Registry(engine, {"demo": lambda: ServedModel.load(engine, origin)})).loaded())
+    service, packet = Service(registry, 0, 10), pb.LiveRequest(audio=samples(WAVS[0])[:1001].tobytes())
+
+    def call(data, _=stack):
+        with contextlib.suppress(DecodeError):
+            if data[:1] and data[0] % 2:
+                requests = iter([pb.LiveRequest(config=pb.LiveConfig.FromString(data[1:])), packet])
+                return refusals_of(lambda context: list(service.RecognizeStream(requests, context)))
+            request = pb.RecognizeRequest.FromString(data[1:])
+            return refusals_of(lambda context: service.Recognize(request, context))
+        return []
+
+    return call
+
+
+TARGETS = {
+    "tables": lambda: table,
+    "scp": lambda: scp,
+    "models": lambda: model,
+    "requests": requests,
+    "graphs": graphs,
+    "folders": folders,
+    "audio": audio,
+}

@@ -1,4 +1,4 @@
-"""Fuzz a parser with atheris: fuzz.py tables|scp|models|requests [libFuzzer options]
+"""Fuzz a parser with atheris: fuzz.py tables|scp|models|requests|graphs|folders|audio [libFuzzer options]
 
 Anything but a BridgeError is a finding, and so is a hang or a large allocation. Kaldi must be on PATH,
 for the seeds. Findings become cases in tests/test_fuzz_findings.py.
@@ -14,7 +14,11 @@ from pathlib import Path
 import atheris
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-with atheris.instrument_imports(include=["bridge"], exclude=["bridge.rpc.generated"]):
+# numba cannot compile instrumented functions.
+with atheris.instrument_imports(
+    include=["bridge"],
+    exclude=["bridge.rpc.generated", "bridge.search", "bridge.compiled", "bridge.features.ivector_loops"],
+):
     import parsers
 
 from support import dnn, layer, nnet1, nnet3, onnx_model, random_table, run, splice, write_table
@@ -32,7 +36,7 @@ def seeds(target):
     if target == "scp":
         yield Path("a.scp").read_bytes() + b"r a.ark:5[0:1,1:2]\n"
     if target == "models":
-        from test_nnet3_import import EACH, INPUT, gru, lstm, odd_recurrence, output, spliced
+        from importer.test_nnet3 import EACH, INPUT, gru, lstm, odd_recurrence, output, spliced
 
         for binary in (True, False):
             yield dnn("m", 2, 2, binary=binary).read_bytes()
@@ -52,6 +56,16 @@ def seeds(target):
         yield onnx_model("m", "(float[T,2] x) => (float[T,2] y) { y = Softmax(x) }").read_bytes()
     if target == "requests":
         yield from parsers.sample_requests()
+    if target == "graphs":
+        yield from parsers.originals(parsers.GRAPH_FILES)
+        yield b"\0" + run("copy-transition-model", "--binary=false", "final.mdl", "-").stdout.encode()
+        for kind in ("const", "vector"):
+            run("fstconvert", f"--fst_type={kind}", "G.fst", "m")
+            yield from (bytes([number]) + Path("m").read_bytes() for number in (1, 2, 3))
+    if target == "folders":
+        yield from parsers.originals([f"vosk/{name}" for name in parsers.FOLDER_FILES])
+    if target == "audio":
+        yield from parsers.sample_audio()
 
 
 target, *options = sys.argv[1:]
@@ -61,8 +75,10 @@ with tempfile.TemporaryDirectory() as scratch:
     os.chdir(scratch)
     os.environ["KALDI_BRIDGE_CACHE"] = scratch
     Path("corpus").mkdir()
+    parse = parsers.TARGETS[target]()
     for number, seed in enumerate(seeds(target)):
         Path("corpus", str(number)).write_bytes(seed)
-    limits = ["-timeout=10", "-rss_limit_mb=1500", "-max_len=16384", f"-artifact_prefix={findings}/{target}-"]
-    atheris.Setup([sys.argv[0], "corpus", *limits, *options], parsers.TARGETS[target]())
+        parse(seed)  # compiles what it needs, before the clock runs
+    limits = ["-timeout=10", "-rss_limit_mb=1500", "-max_len=131072", f"-artifact_prefix={findings}/{target}-"]
+    atheris.Setup([sys.argv[0], "corpus", *limits, *options], parse)
     atheris.Fuzz()
