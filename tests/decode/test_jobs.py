@@ -51,11 +51,25 @@ def test_decode_leaves_a_folder_that_is_not_its_own(few, name):
     assert snapshot("out") == {Path("out", name): b"mine"}
 
 
+def enlarge_network():
+    """Over the size up to which each job has its own copy. What follows a network's end is not read."""
+    os.truncate("exp/final.nnet", 33 << 20)
+
+
+def test_a_small_model_runs_in_the_jobs_and_a_large_one_on_a_server_that_they_share(few):
+    expected = bridge(*DECODE, "--nj=2").stdout, Path("out/ctm").read_text()
+    assert "in this process" in Path("out/log/decode.2.log").read_text()
+    enlarge_network()
+    assert (bridge(*DECODE, "--nj=2").stdout, Path("out/ctm").read_text()) == expected
+    assert "on the server at unix:" in Path("out/log/decode.2.log").read_text()
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 @pytest.mark.parametrize("command", ["mkgraph", "decode"])
 def test_children_end_and_the_next_run_reclaims_the_files(request, tmp_path, command, number):
     if command == "decode":
         request.getfixturevalue("few")
+        enlarge_network()
     arguments = DECODE if command == "decode" else ["mkgraph", *lay_out("characters")[0], "graph"]
     script(f"kaldi/bin/{'gzip' if command == 'decode' else 'fstminimizeencoded'}", "touch started; sleep 99")
     shell('ln -s "$(command -v latgen-faster-mapped)" kaldi/bin')

@@ -17,7 +17,11 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 # numba cannot compile instrumented functions.
 with atheris.instrument_imports(
     include=["bridge"],
-    exclude=["bridge.rpc.generated", "bridge.search", "bridge.compiled", "bridge.features.ivector_loops"],
+    exclude=[
+        ".".join(path.relative_to(Path(__file__).parents[2]).with_suffix("").parts)
+        for path in Path(__file__).parents[2].glob("bridge/**/*.py")
+        if "bridge.compiled" in path.read_text() or "generated" in path.parts
+    ],
 ):
     import parsers
 
