@@ -36,3 +36,27 @@ def test_the_fuzzers_request_seed_is_served_and_its_cuts_are_refused():
     serve, (seed,) = parsers.requests(), parsers.sample_requests()
     assert serve(seed) == []
     assert serve(seed[2 + seed[0] :]) == ["expected a setup as the next message, found block"]
+
+
+def test_impossible_numbers_in_a_front_end_are_refused_by_the_name_of_their_file():
+    load = parsers.folders()
+    seeds = dict(
+        zip(parsers.FOLDER_FILES, parsers.originals([f"vosk/{name}" for name in parsers.FOLDER_FILES]), strict=True)
+    )
+    assert load(seeds["conf/mfcc.conf"]) == []
+    assert "mfcc.conf: expected numbers" in load(seeds["conf/mfcc.conf"] + b"--cepstral-lifter=inf")[0]
+    for name, end in (("global_cmvn.stats", 200), ("final.dubm", 200), ("final.ie", 200)):
+        for filling in (b"\xff", b"\x7e"):
+            seed = seeds[f"ivector/{name}"]
+            (error,) = load(seed[: -end - 16] + filling * 16 + seed[-end:])
+            assert f"ivector/{name}: " in error
+
+
+def test_the_fuzzers_seeds_of_graphs_and_audio_are_taken():
+    load = parsers.graphs()
+    for name, seed in zip(parsers.GRAPH_FILES, parsers.originals(parsers.GRAPH_FILES[:4]), strict=False):
+        assert load(seed) == []
+        assert load(seed[: len(seed) // 2])[0].startswith(f"{name}: ")
+    call = parsers.audio()
+    assert [call(seed) for seed in parsers.sample_audio()] == [[]] * 6
+    assert len(call(b"")) == 1

@@ -12,7 +12,7 @@ from bridge.features.ivector_loops import Posteriors, Projections, Solver, Stati
 from bridge.features.options import CmvnOptions, IvectorOptions, SpliceOptions
 from bridge.frames.context import ContextWindow
 from bridge.kaldi.cmvn import read_cmvn_stats
-from bridge.kaldi.objects import Array, open_object
+from bridge.kaldi.objects import Array, checked_parameters, open_object
 from bridge.kaldi.options import config_words, parse_arguments, read_config
 
 _BLOCK_FRAMES = 256
@@ -31,7 +31,7 @@ class IvectorExtractor:
         self.global_stats = read_cmvn_stats(Path(options.global_cmvn_stats))
         self.splice = parse_arguments(SpliceOptions, config_words(Path(options.splice_config)))[0]
         with open_object(Path(options.lda_matrix)) as reader:
-            lda = reader.array(2).astype(float32)
+            lda = checked_parameters(reader.array(2)).astype(float32)
         self._ubm, self._ubm_constants = _read_ubm(Path(options.diag_ubm))
         self.projections, self.prior_offset = _read_extractor(Path(options.ivector_extractor))
         gaussians, dim, self.dim = self.projections.linear.shape
@@ -148,13 +148,14 @@ def _read_ubm(path: Path) -> tuple[Array, Array]:
         if reader.token() == "<GCONSTS>":
             reader.array(1)
             reader.expect("<WEIGHTS>")
-        weights = reader.array(1).astype(float)
+        weights = checked_parameters(reader.array(1))
         reader.expect("<MEANS_INVVARS>")
-        scaled_means = reader.array(2).astype(float)
+        scaled_means = checked_parameters(reader.array(2))
         reader.expect("<INV_VARS>")
-        precisions = reader.array(2).astype(float)
+        precisions = checked_parameters(reader.array(2))
         if scaled_means.shape != precisions.shape or len(weights) != len(precisions) or not (precisions > 0).all():
             raise InputError("it is damaged: expected a weight, a mean and a positive variance for each Gaussian")
+        checked_parameters(scaled_means / precisions)
     constants = (
         np.log(np.maximum(weights, 1e-300)) + (np.log(precisions) - scaled_means**2 / precisions).sum(axis=1) / 2
     )
@@ -168,7 +169,7 @@ def _read_extractor(path: Path) -> tuple[Projections, float]:
                 reader.expect(word)
             reader.array(axes)
         reader.expect("<M>")
-        means = [reader.array(2) for _ in range(reader.integer())]
+        means = [checked_parameters(reader.array(2)) for _ in range(reader.integer())]
         reader.expect("<SigmaInv>")
         if len({mean.shape for mean in means}) != 1 or not means[0].size:
             raise InputError("it is damaged: expected a projection of one size for each Gaussian")
@@ -176,9 +177,9 @@ def _read_extractor(path: Path) -> tuple[Projections, float]:
         lower = np.flatnonzero(np.tri(size))
         found = Projections(np.empty((len(means), dim, size), float32), np.empty((len(means), len(lower)), float32))
         for gaussian, mean in enumerate(means):
-            if len(precision := reader.symmetric()) != dim:
+            if len(precision := checked_parameters(reader.symmetric())) != dim:
                 raise InputError(f"it is damaged: expected covariances of {dim} dimensions, found {len(precision)}")
             found.linear[gaussian] = scaled = precision @ mean
             found.quadratic[gaussian] = (mean.T @ scaled).take(lower)
         reader.expect("<IvectorOffset>")
-        return found, reader.real()
+        return found, float(checked_parameters(np.array(reader.real())))

@@ -137,6 +137,7 @@ def _validate(options: FbankOptions | MfccOptions) -> None:
         (1 <= options.frame_shift * rate / 1000 <= _LONGEST_WINDOW, f"a shift of 1 to {_LONGEST_WINDOW} samples"),
         (0 <= options.dither < INT16_SCALE, "--dither from 0 to 32767"),
         (0 <= options.preemphasis_coefficient <= 1, "--preemphasis-coefficient from 0 to 1"),
+        (all(abs(value) < 1e9 for value in vars(options).values() if isinstance(value, float)), "numbers below 1e9"),
         (3 <= options.num_mel_bins <= 1000, "--num-mel-bins from 3 to 1000"),
         (1 <= cepstra <= options.num_mel_bins, "--num-ceps from 1 to --num-mel-bins"),
         (0 <= low < high <= rate / 2, "--low-freq below --high-freq, both within half of --sample-frequency"),

@@ -5,17 +5,19 @@ from pathlib import Path
 import numpy as np
 
 from bridge.errors import InputError
-from bridge.kaldi.objects import Array, open_object
+from bridge.kaldi.objects import Array, checked_parameters, open_object
 
 VARIANCE_FLOOR = 1e-20
 
 
 def read_cmvn_stats(rxfilename: str | Path) -> Array:
     """[2, D + 1]: each column's sum and then the count; and each column's sum of squares."""
-    with open_object(rxfilename) as reader:
+    with open_object(rxfilename) as reader, np.errstate(all="ignore"):
         stats = reader.array(2).astype(np.float64)
         if len(stats) != 2 or stats.shape[1] < 2 or not np.isfinite(stats).all() or stats[0, -1] <= 0:
             raise InputError(f"expected CMVN statistics (2 rows, the first ending in a count), found {stats.shape}")
+        checked_parameters(stats[0] / stats[0, -1])
+        checked_parameters(np.sqrt(np.abs(stats[1] / stats[0, -1])))
     return stats
 
 

@@ -27,6 +27,7 @@ SIZED_INTEGER = np.dtype([("size", "i1"), ("value", "<i4")])
 
 MAX_WORD_BYTES = 2048
 _CHUNK_BYTES = 1 << 24
+_LARGEST_PARAMETER = 1e11
 _SPACE = re.compile(rb"\s")
 _CLOSE = re.compile(rb"\]")
 _KINDS = {"FM": 2, "DM": 2, "CM": 2, "CM2": 2, "CM3": 2, "FV": 1, "DV": 1}
@@ -239,3 +240,11 @@ def _parse(words: list[bytes] | list[str], dtype: type[np.number[Any]]) -> NDArr
         return np.array(words, dtype)
     except (ValueError, OverflowError) as error:
         raise InputError(f"expected a number: {str(error)[:100]}") from None
+
+
+def checked_parameters(values: Array) -> Array:
+    """A model's numbers as float64. They must be small enough for a product of three to fit in float32."""
+    with np.errstate(invalid="ignore"):
+        if not (largest := np.abs(values := values.astype(float)).max(initial=0)) < _LARGEST_PARAMETER:
+            raise InputError(f"it is damaged: expected numbers below {_LARGEST_PARAMETER:g}, found {largest:g}")
+    return values

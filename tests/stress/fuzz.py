@@ -83,6 +83,13 @@ with tempfile.TemporaryDirectory() as scratch:
     for number, seed in enumerate(seeds(target)):
         Path("corpus", str(number)).write_bytes(seed)
         parse(seed)  # compiles what it needs, before the clock runs
-    limits = ["-timeout=10", "-rss_limit_mb=1500", "-max_len=131072", f"-artifact_prefix={findings}/{target}-"]
+    limits = [
+        "-timeout=10",
+        "-rss_limit_mb=1500",
+        "-max_len=131072",
+        "-keep_seed=1",
+        "-len_control=0",
+        f"-artifact_prefix={findings}/{target}-",
+    ]
     atheris.Setup([sys.argv[0], "corpus", *limits, *options], parse)
     atheris.Fuzz()
