@@ -168,8 +168,9 @@ def graphs():
     )
 
     def search():
-        with contextlib.ExitStack() as stack, open_object("final.mdl") as reader:
+        with open_object("final.mdl") as reader:
             transitions = TransitionModel.read(reader)
+        with contextlib.ExitStack() as stack:
             whole = load_graph(InputFile("HCLG.fst", stack), transitions)
             for graph in (whole, load_halves(HalfFiles.open(FILES, stack), transitions)[0]):
                 (searcher := BeamSearch(transitions, options := SearchOptions(), is_frugal=True)).start(graph)

@@ -45,10 +45,10 @@ def test_impossible_numbers_in_a_front_end_are_refused_by_the_name_of_their_file
     )
     assert load(seeds["conf/mfcc.conf"]) == []
     assert "mfcc.conf: expected numbers" in load(seeds["conf/mfcc.conf"] + b"--cepstral-lifter=inf")[0]
-    for name, end in (("global_cmvn.stats", 200), ("final.dubm", 200), ("final.ie", 200)):
+    for name in ("global_cmvn.stats", "final.dubm", "final.ie"):
         for filling in (b"\xff", b"\x7e"):
             seed = seeds[f"ivector/{name}"]
-            (error,) = load(seed[: -end - 16] + filling * 16 + seed[-end:])
+            (error,) = load(seed[:-96] + filling * 16 + seed[-80:])
             assert f"ivector/{name}: " in error
 
 
