@@ -67,6 +67,7 @@ class Interfaces:
         shutil.rmtree(folder := Path("recipe"), ignore_errors=True)
         for name in ("data", "exp"):
             shutil.copytree(self.decodes.system / name, folder / name)
+        (folder / "exp/graph/phones.txt").touch()  # the script wants one, and a published model may have none
         for name in ("steps", "utils"):
             (folder / name).symlink_to(recipe / name)
         ivectors = [str(self.decodes.system / "ivectors")] * bool(self.decodes.ivector_period)
