@@ -1,12 +1,14 @@
 """The arguments that say where `serve` and `decode` run a model."""
 
 import argparse
-from typing import get_args
+from typing import TYPE_CHECKING, get_args
 
 from bridge.cli.arguments import positive
 from bridge.dropin.options import BATCH_FRAMES_HELP
-from bridge.engine.engine import EngineResources
 from bridge.model.device import Precision, choose_precision
+
+if TYPE_CHECKING:
+    from bridge.engine.engine import EngineResources
 
 
 def add_resource_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,8 +27,10 @@ def add_resource_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def resources_from(args: argparse.Namespace) -> EngineResources:
+def resources_from(args: argparse.Namespace) -> "EngineResources":
     """What the arguments of `add_resource_arguments` ask for."""
+    from bridge.engine.engine import EngineResources  # a client of a server has no need of onnxruntime
+
     precision = choose_precision(args.precision) or "float32"
     return EngineResources(
         args.device, args.threads, args.batch_frames, precision, True, args.max_seconds, owns_process=True

@@ -14,8 +14,7 @@ from bridge.cli.device_arguments import add_resource_arguments, resources_from
 from bridge.cli.system_arguments import add_recognition_arguments, overrides_from
 from bridge.engine.engine import Engine
 from bridge.kaldi.streams import real_stdout, reserve_stdout
-from bridge.rpc.address import ENVIRONMENT_VARIABLE, Address, default_address, parse_address
-from bridge.rpc.credentials import TOKEN_VARIABLE
+from bridge.rpc.address import ENVIRONMENT_VARIABLE, TOKEN_VARIABLE, Address, default_address, parse_address
 from bridge.server.auth import Access
 from bridge.server.lifecycle import note_hangups, serve_until_signalled, serving
 from bridge.server.metrics import Monitor, metrics_address

@@ -1,9 +1,12 @@
 """The arguments with which `decode`, `status` and `doctor` reach a server."""
 
 import argparse
+from typing import TYPE_CHECKING
 
-from bridge.client.client import Client
-from bridge.rpc.credentials import CA_VARIABLE, INSECURE_VARIABLE, TOKEN_FILE_VARIABLE
+from bridge.rpc.address import CA_VARIABLE, INSECURE_VARIABLE, TOKEN_FILE_VARIABLE
+
+if TYPE_CHECKING:
+    from bridge.client.client import Client
 
 
 def add_access_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,6 +17,8 @@ def add_access_arguments(parser: argparse.ArgumentParser) -> None:
     add("--insecure", action="store_true", help=f"do without TLS (or {INSECURE_VARIABLE}=1)")
 
 
-def connect(address: str | None, args: argparse.Namespace) -> Client:
+def connect(address: str | None, args: argparse.Namespace) -> "Client":
     """A client that uses the arguments of `add_access_arguments`."""
+    from bridge.client.client import Client  # gRPC is slow to import, and a command may have no server
+
     return Client(address, token_file=args.token_file, tls_ca=args.tls_ca, insecure=args.insecure)

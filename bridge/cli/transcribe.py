@@ -19,7 +19,6 @@ from bridge.cli.arguments import make_parser, positive
 from bridge.cli.device_arguments import add_resource_arguments, resources_from
 from bridge.cli.server_arguments import add_access_arguments, connect
 from bridge.cli.system_arguments import add_system_arguments, overrides_from
-from bridge.client.remote_recognizer import RemoteRecognizer
 from bridge.errors import InputError, error_context
 from bridge.files import open_bytes
 from bridge.forward.phrases import Phrases, read_phrases
@@ -79,6 +78,8 @@ def _in_process(args: argparse.Namespace, phrases: Phrases | None, stack: ExitSt
 
 
 def _on_server(args: argparse.Namespace, phrases: Phrases | None, stack: ExitStack) -> _Recognition:
+    from bridge.client.remote_recognizer import RemoteRecognizer
+
     if overrides_from(args) != DecodeOverrides() or args.precision:
         raise InputError("a server uses its own graph, features, beams and precision: give those options to `serve`")
     model = stack.enter_context(connect(args.server, args)).model(

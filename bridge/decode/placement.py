@@ -16,8 +16,7 @@ from bridge.errors import InputError
 from bridge.files import scratch_folder
 from bridge.forward.request import Options
 from bridge.model.source import ModelSource
-from bridge.rpc.address import UnixAddress
-from bridge.rpc.credentials import TOKEN_FILE_VARIABLE, TOKEN_VARIABLE
+from bridge.rpc.address import TOKEN_FILE_VARIABLE, TOKEN_VARIABLE, UnixAddress
 from bridge.rpc.transport import printable
 from bridge.server.lifecycle import serving
 from bridge.server.registry import Registry

@@ -107,6 +107,15 @@ class ObjectReader:
             raise InputError("expected a binary 32-bit integer")
         return int(value)
 
+    def many_integers(self, count: int) -> Array:
+        """What `count` calls of `integer` would give."""
+        if not self.binary or count <= 0:
+            return np.array([self.integer() for _ in range(count)], np.int32)
+        records = np.frombuffer(self.read(count * SIZED_INTEGER.itemsize), SIZED_INTEGER)
+        if (records["size"] != 4).any():
+            raise InputError(f"expected {count} binary 32-bit integers")
+        return records["value"]
+
     def real(self) -> float:
         """A float or a double."""
         if not self.binary:
@@ -167,10 +176,7 @@ class ObjectReader:
             return _parse(self.stream.readline().strip().strip(b"[]").split(), np.int32)
         if self.peek() != b"\4" or (count := self.integer()) < 0:
             raise InputError("expected an alignment (a vector of integers)")
-        items = np.frombuffer(self.read(5 * count), SIZED_INTEGER)
-        if (items["size"] != 4).any():
-            raise InputError("expected an alignment (a vector of 32-bit integers)")
-        return items["value"]
+        return self.many_integers(count)
 
     def _binary_array(self, ndim: int) -> Array:
         if self.peek() == b"\4":

@@ -36,9 +36,11 @@ class TransitionModel:
         if (form := reader.token()) not in ("<Triples>", "<Tuples>"):
             raise InputError(f"expected <Triples> or <Tuples>, found {form[:40]!r}")
         pdfs, phones = [0], [0]
-        for _ in range(reader.integer()):
-            phone, state, forward_pdf = reader.integer(), reader.integer(), reader.integer()
-            loop_pdf = reader.integer() if form == "<Tuples>" else forward_pdf
+        width = 4 if form == "<Tuples>" else 3
+        for phone, state, forward_pdf, *rest in (
+            reader.many_integers(width * reader.integer()).reshape(-1, width).tolist()
+        ):
+            loop_pdf = rest[0] if rest else forward_pdf
             if not 0 <= state < len(hmms.get(phone, ())) or min(forward_pdf, loop_pdf) < 0:
                 raise InputError(f"its transition model is damaged at state {state} of phone {phone}")
             pdfs += [loop_pdf if target == state else forward_pdf for target in hmms[phone][state]]

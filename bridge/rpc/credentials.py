@@ -11,13 +11,8 @@ from typing import Self
 import grpc
 
 from bridge.errors import InputError, error_context
-from bridge.rpc.address import Address, UnixAddress
+from bridge.rpc.address import CA_VARIABLE, INSECURE_VARIABLE, TOKEN_FILE_VARIABLE, TOKEN_VARIABLE, Address, UnixAddress
 from bridge.rpc.transport import CLIENT_OPTIONS
-
-TOKEN_VARIABLE = "KALDI_BRIDGE_TOKEN"
-TOKEN_FILE_VARIABLE = "KALDI_BRIDGE_TOKEN_FILE"
-CA_VARIABLE = "KALDI_BRIDGE_TLS_CA"
-INSECURE_VARIABLE = "KALDI_BRIDGE_INSECURE"
 
 TOKEN_HEADER = "authorization"
 

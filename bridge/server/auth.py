@@ -12,8 +12,8 @@ from typing import Any, NoReturn, Self
 import grpc
 
 from bridge.errors import InputError
-from bridge.rpc.address import Address, UnixAddress
-from bridge.rpc.credentials import TOKEN_FILE_VARIABLE, TOKEN_HEADER, TOKEN_VARIABLE, is_local, read_pem, read_token
+from bridge.rpc.address import TOKEN_FILE_VARIABLE, TOKEN_VARIABLE, Address, UnixAddress
+from bridge.rpc.credentials import TOKEN_HEADER, is_local, read_pem, read_token
 
 log = logging.getLogger(__name__)
 

@@ -26,6 +26,7 @@ def examples(page):
 def test_the_examples(page, demo, monkeypatch):
     shutil.copytree(ROOT / "protos", "protos")
     shutil.copytree(DEMO / "system/test/wav", "wav")
+    shutil.copytree(DEMO / "system/lang", "lang")
     Path("pdfs.ark").write_text(
         "".join(f"{key}{' 0' * len(x)}\n" for key, x in read_table("scp:data/feats.scp").items())
     )
