@@ -18,7 +18,7 @@ from bridge.ctc.alphabet import Alphabet
 from bridge.ctc.graph import CtcGraph
 from bridge.ctc.greedy import Greedy
 from bridge.errors import InputError, error_context
-from bridge.forward.phrases import Phrases
+from bridge.forward.phrases import check_phrases
 from bridge.kaldi.objects import Array, open_object
 from bridge.kaldi.tokens import read_tokens
 from bridge.kaldi.transition_model import TransitionModel
@@ -77,10 +77,12 @@ class GraphDecoder:
         self._spare: dict[_SearchKind, deque[BeamSearch]] = {kind: deque(maxlen=_MOST_SPARE) for kind in _SearchKind}
         self._blank = setup.ctc.alphabet.blank if setup.ctc else None
 
-    def with_phrases(self, phrases: Phrases) -> Self:
-        """One that hears only these phrases, and the unknown word."""
+    def with_phrases(self, phrases: Iterable[str] | None) -> Self:
+        """One that hears only these phrases, and the unknown word; for None, this one."""
+        if phrases is None:
+            return self
         decoder = copy.copy(self)
-        decoder._graph, decoder._word, decoder.aligner = self._graphs.for_phrases(phrases)
+        decoder._graph, decoder._word, decoder.aligner = self._graphs.for_phrases(check_phrases(phrases))
         decoder._rescorer = None
         return decoder
 
@@ -192,8 +194,10 @@ class GreedyDecoder:
                 raise InputError(f"it has {len(tokens)} tokens, but the model has {description.output_dim} outputs")
             self._greedy = Greedy(CtcGraph(Alphabet.recognise(tokens, None, None), has_lexicon=False, words={}))
 
-    def with_phrases(self, _: Phrases) -> Self:
-        """Always refused."""
+    def with_phrases(self, phrases: Iterable[str] | None) -> Self:
+        """Any but None are refused."""
+        if phrases is None:
+            return self
         raise InputError("the model has no graph, so it has no language model for phrases to replace")
 
     def words(self, scores: Iterable[Array]) -> list[FrameWord]:

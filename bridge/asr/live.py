@@ -15,7 +15,6 @@ from bridge.asr.transcriber import SILENCE_WEIGHT, Transcriber, timed
 from bridge.engine.live_network import live_network
 from bridge.errors import InputError, error_context
 from bridge.features.audio import Resampler
-from bridge.forward.phrases import check_phrases
 from bridge.forward.profile import Profile
 from bridge.forward.transcript import Transcript
 from bridge.kaldi.objects import Array
@@ -43,11 +42,9 @@ class LiveSystem:
         self.searching = threading.Semaphore(transcriber.threads)
 
     def with_phrases(self, phrases: Iterable[str] | None) -> Self:
-        """One that shares all of this, but hears only these phrases; for None, this."""
-        if phrases is None:
-            return self
+        """One that shares all of this, but hears only these phrases, unless they are None."""
         system = copy.copy(self)
-        system.decoder = self.decoder.with_phrases(check_phrases(phrases))
+        system.decoder = self.decoder.with_phrases(phrases)
         return system
 
 

@@ -22,7 +22,6 @@ from bridge.errors import InputError
 from bridge.features.audio import Resampler, open_audio
 from bridge.features.ivector import SpeakerIvectors
 from bridge.forward.packets import MOST_CHANNELS
-from bridge.forward.phrases import check_phrases
 from bridge.forward.profile import Profile
 from bridge.forward.request import Options, Utterance
 from bridge.forward.transcript import Advance, Transcript, Word
@@ -83,11 +82,9 @@ class Transcriber:
         )
 
     def with_phrases(self, phrases: Iterable[str] | None) -> Self:
-        """One that shares all of this, but hears only these phrases; for None, this."""
-        if phrases is None:
-            return self
+        """One that shares all of this, but hears only these phrases, unless they are None."""
         transcriber = copy.copy(self)
-        transcriber.decoder = self.decoder.with_phrases(check_phrases(phrases))
+        transcriber.decoder = self.decoder.with_phrases(phrases)
         return transcriber
 
     @property
