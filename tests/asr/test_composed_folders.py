@@ -68,7 +68,7 @@ def test_kaldis_program_name_gives_kaldis_results(few, graphs, kind):
     assert "kaldi-bridge" in log
     assert ours[0] == theirs[0]
     whole = [files[0], expand(graphs[kind], "HCLG.fst"), files[-1]]
-    assert decode(["nnet3-latgen-faster"], "whole", *options, *whole)[0] == ours[0]
+    assert decode([BRIDGE, "nnet3-latgen-faster"], "whole", *options, *whole)[0] == ours[0]
     costs = []
     for name in ("whole", "ours"):
         best = f"lattice-to-nbest --acoustic-scale=0.1 --n=2 ark:{name}.lat ark:-"
