@@ -22,7 +22,7 @@ Content = TypeVar("Content", bytes, memoryview)
 
 _DEFAULT_MEGABYTES = 4096
 # The folder may be one that the user keeps other things in; only such names are ever deleted.
-_OURS = re.compile(r"[0-9a-f]{64}-[0-9a-f]{8}\.[a-z]+|\.[0-9a-f]{16}\.partial")
+_OURS = re.compile(r"[0-9a-f]{64}-[0-9a-f]{8}\.(onnx|model|graph|o)|\.[0-9a-f]{16}\.partial")
 
 
 MODEL_NAME_LENGTH = 64 + 1 + 8 + len(".model")

@@ -76,8 +76,7 @@ class LocalModel(Forwarder):
 
     def try_out(self) -> None:
         """Run a trial input, outside the queues and their counts. Refuse an output that is not finite."""
-        network, trial = self.network, self.network.trial()
-        piece = next(cut(trial, self.description, Options(), 1, len(trial.features)))
+        network, piece = self.network, self.network.trial()
         for device in self.engine.scheduler.working(network.devices):
             (output,) = network.run(self.description.signature.output, ScoreSteps(), device, [piece])
             if not (output.size and is_finite(output)):

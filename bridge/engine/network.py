@@ -49,7 +49,7 @@ class OnnxNetwork:
         run = functools.partial(self._run, self._runners[device], output, steps)
         return self._check.run(run, batch) if self.description.origin == "onnx" else run(batch)
 
-    def trial(self) -> Utterance:
+    def trial(self) -> Piece:
         """Random input, of the length that the graph declares if it does."""
         return self._trial(next(iter(self._runners.values())))
 
@@ -86,18 +86,17 @@ class OnnxNetwork:
             raise InputError("the length of the output is not what probing found")
         return [rows[:count] for rows, count in zip(outputs, expected, strict=True)]
 
-    def _trial(self, runner: Runner) -> Utterance:
+    def _trial(self, runner: Runner) -> Piece:
         d, rng = self.description, np.random.default_rng(0)
         declared = dict(zip(d.signature.input_layout, runner.session.input_shape(d.signature.input), strict=False))
         rows = declared.get("T") or d.sample_rate or _TRIAL_FRAMES
         features = rng.standard_normal((rows, d.input_dim or 40), np.float32)
         ivectors = rng.standard_normal((1, d.ivector_dim), np.float32) if d.ivector_dim else None
-        return Utterance("trial", features, ivectors, d.sample_rate)
+        return next(cut(Utterance("trial", features, ivectors, d.sample_rate), d, Options(), 1, rows))
 
     def _warm_up(self, runner: Runner) -> None:
         """Run a trial input, and keep the bound path only if it gives what the plain one does."""
-        trial, output = self._trial(runner), self.description.signature.output
-        batch = [next(cut(trial, self.description, Options(), 1, len(trial.features)))]
+        batch, output = [self._trial(runner)], self.description.signature.output
         (plain,) = self._run(Runner(runner.session, runner.gpu, is_bound=False), output, ScoreSteps(), batch)
         if not runner.is_bound:
             return

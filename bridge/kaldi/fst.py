@@ -23,6 +23,7 @@ _HAS_INPUT_SYMBOLS, _HAS_OUTPUT_SYMBOLS, _IS_ALIGNED = 1, 2, 4
 _ALIGNMENT_BYTES = 16
 _OLDEST_VERSION = {"const": 1, "vector": 2, "ngram": 4, "olabel_lookahead": 1}
 _UNKNOWN_COUNT = -1
+_NO_WORDS = SymbolTable.of([], [])
 
 
 class Fst(NamedTuple):
@@ -87,7 +88,7 @@ def _read_binary(reader: ObjectReader, types: tuple[str, ...], *, keep_words: bo
         raise InputError(f"its header is damaged: it claims version {version} and {states} states")
     if flags & _HAS_INPUT_SYMBOLS:
         read_binary_symbols(reader, keep=False)
-    words = read_binary_symbols(reader, keep=keep_words) if flags & _HAS_OUTPUT_SYMBOLS else SymbolTable.of([], [])
+    words = read_binary_symbols(reader, keep=keep_words) if flags & _HAS_OUTPUT_SYMBOLS else _NO_WORDS
     if fst_type == "olabel_lookahead":
         return _read_lookahead(reader, keep_words=keep_words)
     if fst_type == "ngram":

@@ -50,11 +50,8 @@ class Clock:
 
     def rounded(self, x: str, have: Span, want: Span, modulus: int, offset: int) -> str:
         """The rows of `x` for each time of `want`, rounded down and then moved by `offset`."""
-        g = self._g
-        origin = g.op("Sub", self._first(have), ints(offset))
-        phases = g.op("Mod", self._times(want, ints(0)), ints(modulus))
-        rows = g.op("Div", g.op("Sub", self._times(want, origin), phases), ints(have.stride))
-        return g.op("Gather", x, rows, axis=1)
+        rows = self._rounded_rows(want, modulus, offset, self._first(have), have.stride)
+        return self._g.op("Gather", x, rows, axis=1)
 
     def exists(self, extent: Extent, span: Span, sides: tuple[bool, bool]) -> str:
         """[1, T, 1]: 1 at the times of `span` that are within `extent`, else 0. Only `sides` are tested."""
@@ -80,10 +77,14 @@ class Clock:
 
     def rows_before(self, span: Span, pool: Pool, shift: int, start: str, count: str) -> str:
         """For each time of `span`, rounded down and then moved by `shift`: how many of those rows lie before it."""
+        rows = self._rounded_rows(span, pool.modulus, shift, start, pool.step)
+        return self._g.op("Min", self._g.op("Max", rows, ints(0)), count)
+
+    def _rounded_rows(self, span: Span, modulus: int, shift: int, first: str, stride: int) -> str:
+        """Each time of `span`, rounded down and then moved by `shift`, as a count of strides from the time `first`."""
         g = self._g
-        phases = g.op("Mod", self._times(span, ints(0)), ints(pool.modulus))
-        rows = g.op("Div", g.op("Sub", self._times(span, g.op("Sub", start, ints(shift))), phases), ints(pool.step))
-        return g.op("Min", g.op("Max", rows, ints(0)), count)
+        origin, phases = g.op("Sub", first, ints(shift)), g.op("Mod", self._times(span, ints(0)), ints(modulus))
+        return g.op("Div", g.op("Sub", self._times(span, origin), phases), ints(stride))
 
     def _first_existing(self, extent: Extent) -> str:
         given = self._g.op("Sub", ints(-self._timing.context[0]), self._extras[0])
