@@ -36,6 +36,14 @@ def replace_file(path: Path, content: bytes | memoryview, mode: int = 0o666) -> 
 def replacing(name: str) -> Iterator[io.FileIO]:
     """A file that takes the place, and the permissions, of `name` only if the block ends without an error."""
     path = Path(name).resolve()
+    if not os.access(path.parent, os.W_OK):  # no file can be made beside it, so it is filled in at the end
+        with tempfile.TemporaryFile() as spool:
+            with io.FileIO(spool.fileno(), "w", closefd=False) as file:
+                yield file
+            spool.seek(0)
+            with path.open("wb") as target:
+                shutil.copyfileobj(spool, target)
+        return
     mode = stat.S_IMODE(path.stat().st_mode) if path.exists() else 0o666
     # The name is the same each time, so that what a killed run left is reclaimed.
     with _staged(path, f".{path.name[:60]}.{zlib.crc32(os.fsencode(path.name)):08x}.partial", mode) as file:

@@ -2,6 +2,8 @@
 
 import signal
 import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,7 @@ from support import (
     random_table,
     read_table,
     refused,
+    run,
     running,
     shell,
     snapshot,
@@ -94,3 +97,19 @@ def test_a_table_is_replaced_only_by_a_whole_one(wspecifier):
     bridge(*forward, feats, wspecifier)
     assert len(read_table(f"scp:{wspecifier.split(',')[2]}" if "scp" in wspecifier else wspecifier)) == 2
     assert Path("old").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_table_in_a_folder_that_takes_no_new_file_is_kept_until_the_new_one_is_whole():
+    code = """import os, sys, numpy; from bridge.api import open_writer
+if not os.getuid(): os.setuid(65534)  # root may write in any folder
+with open_writer("ark:" + sys.argv[1]) as write:
+    write("new", numpy.ones((9000, 9), "f"))
+    if sys.argv[2:]: sys.exit(1)"""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        table = write_table(f"ark:{(path := Path(folder, 'table'))}", random_table([3], 2))
+        path.chmod(0o666)
+        Path(folder).chmod(0o555)
+        assert run(sys.executable, "-c", code, path, "fail", check=False).returncode
+        assert list(read_table(table)) == ["u000"]
+        run(sys.executable, "-c", code, path)
+        assert read_table(table)["new"].shape == (9000, 9)

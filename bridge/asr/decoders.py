@@ -61,7 +61,7 @@ class GraphDecoder:
             self._transitions = TransitionModel.read(reader)
         self._options = SearchOptions(**setup.beams.search_options)
         self._options.validate()
-        self._rescorer = Rescorer(*setup.rescoring) if setup.rescoring else None
+        self._rescorer = Rescorer(setup.rescoring) if setup.rescoring else None
         if self._rescorer:
             stack.callback(self._rescorer.close)
         self._graphs = Graphs(setup, self._transitions, stack)

@@ -14,7 +14,7 @@ from bridge.kaldi.objects import open_object
 from bridge.kaldi.options import flag_of
 from bridge.kaldi.transition_model import TransitionModel
 from bridge.model.description import Description
-from bridge.model.folder import HALVES, ModelFolder
+from bridge.model.folder import HALVES, ModelFolder, has_only_halves
 from bridge.model.source import ModelSource
 from bridge.search.options import choose_search
 
@@ -39,6 +39,7 @@ class DecodeOverrides:
     beams: dict[str, float] = field(default_factory=dict)
     chunks: dict[str, int] = field(default_factory=dict)
     features: FeatureOverrides = field(default_factory=FeatureOverrides)
+    trust_tokens: bool = False
     is_segmented: bool = False
     """Whether the input is our own segments of a recording, for which no recipe has chunks."""
 
@@ -95,9 +96,8 @@ def find_setup(model_folder: ModelFolder, source: ModelSource, overrides: Decode
         beams=replace(beams, **overrides.beams),  # type: ignore[arg-type]
         search=choose_search(overrides.search),
         rescoring=model_folder.rescoring if is_own_graph else None,
+        trust_tokens=overrides.trust_tokens,
     )
-    if is_own_graph and model_folder.file("rnnlm/final.raw"):
-        log.warning("%s is not applied: lattices are rescored with n-gram models only", model_folder.path / "rnnlm")
     if not overrides.srcdir:
         _refuse_unknown_cmvn(setup, replace(setup, model_folder=home))
     check_outputs(setup)
@@ -113,8 +113,7 @@ def find_model_setup(model_folder: ModelFolder, source: ModelSource, overrides: 
 def _find_graph(model_folder: ModelFolder, given: Path | None) -> Path:
     if not (graph := given or model_folder.graph):
         raise InputError(f"{model_folder.path} has no HCLG.fst or graph/HCLG.fst: name a graph's folder with --graph")
-    is_composed = (graph / HALVES[0]).exists() and not (graph / "HCLG.fst").exists()
-    for name in HALVES if is_composed else ["HCLG.fst"]:
+    for name in HALVES if has_only_halves(graph) else ["HCLG.fst"]:
         _first([graph / name])
     return graph.absolute()
 

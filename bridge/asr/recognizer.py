@@ -42,6 +42,7 @@ class Recognizer:
         mfcc_config: FileName | None = None,
         fbank_config: FileName | None = None,
         ivector_extractor: FileName | None = None,
+        trust_tokens: bool = False,
         device: str = "auto",
         threads: int = 0,
         precision: Precision = "float32",
@@ -51,6 +52,7 @@ class Recognizer:
             _path(graph),
             beams={name: value for name, value in beams.items() if value is not None},
             features=FeatureOverrides(_path(mfcc_config), _path(fbank_config), _path(ivector_extractor)),
+            trust_tokens=trust_tokens,
         )
         with ExitStack() as stack:
             resources = EngineResources(device, threads, precision=precision)

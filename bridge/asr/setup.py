@@ -10,7 +10,7 @@ from bridge.ctc.graph import CtcGraph
 from bridge.features.front_end import FeatureOverrides
 from bridge.kaldi.options import config_words
 from bridge.model.description import Description
-from bridge.model.folder import HALVES, ModelFolder
+from bridge.model.folder import HALVES, ModelFolder, Rescoring, has_only_halves
 
 ALIGNMENT_FILES = ("word_boundary.int", "align_lexicon.int")
 
@@ -118,8 +118,9 @@ class DecodeSetup(ModelSetup):
     beams: RecipeBeams
     search: str
     """Whose search it is: bridge or kaldi."""
-    rescoring: tuple[Path, Path] | None
-    """The graph's own language model, and the larger one that replaces it in the lattices."""
+    rescoring: Rescoring | None
+    trust_tokens: bool
+    """Whether a CTC graph's tokens go untested."""
 
     @cached_property
     def halves(self) -> list[Path]:
@@ -129,8 +130,8 @@ class DecodeSetup(ModelSetup):
 
     @cached_property
     def is_composed(self) -> bool:
-        """Whether the graph is composed during the search. A folder that has it whole too is searched whole."""
-        return not (self.graph / "HCLG.fst").exists()
+        """Whether the graph is composed during the search."""
+        return has_only_halves(self.graph)
 
     @property
     def graph_files(self) -> list[Path]:

@@ -16,6 +16,7 @@ from bridge.asr.discovery import DecodeOverrides, chosen_file, find_model_setup,
 from bridge.asr.network_input import NetworkInput
 from bridge.asr.segments import Segment, Segmenter
 from bridge.asr.setup import ModelSetup
+from bridge.asr.token_check import SAMPLE_UTTERANCES, TokenCheck, noting_path
 from bridge.engine.engine import EngineResources
 from bridge.engine.local_model import LocalModel
 from bridge.errors import InputError
@@ -57,7 +58,9 @@ class Transcriber:
         else:
             setup = find_model_setup(folder, source, overrides)
             self.decoder, self.input = GreedyDecoder(setup), NetworkInput(setup)
-        self.setup = setup
+        self.setup, self.token_check = setup, TokenCheck.of(setup)
+        if self.token_check:
+            self.token_check.check_folder()
         self.options = Options(
             frame_subsampling_factor=setup.subsampling,
             use_priors=True,
@@ -102,11 +105,10 @@ class Transcriber:
                 weights = np.where(is_silent.take(rows, mode="clip"), SILENCE_WEIGHT, 1)
         return speaker.whole(posteriors, weights, remember=True)
 
-    def decode(self, utterance: Utterance, start: float, end: float) -> Future[list[Word]]:
-        """Start to find the words of a segment, which lies between those seconds."""
-        return self._searchers.submit(
-            lambda: timed(self.decoder.words(self._scores(utterance)), start, end, self.frame_seconds)
-        )
+    def decode(self, utterance: Utterance, start: float, end: float, path: list[int] | None) -> Future[list[Word]]:
+        """Start to find the words of a segment between those seconds. `path` gets each frame's best column."""
+        scores = self._scores(utterance) if path is None else noting_path(self._scores(utterance), path)
+        return self._searchers.submit(lambda: timed(self.decoder.words(scores), start, end, self.frame_seconds))
 
     def _scores(self, utterance: Utterance) -> Iterator[Array]:
         with closing(self.model.stream([utterance], self.options, Profile())) as outputs:
@@ -133,6 +135,8 @@ class Recording:
         self._normalisers, self._ivectors = self._input.normalisers(), self._input.ivectors()
         self._searches: deque[Future[list[Word]]] = deque()
         self._words: list[Word] = []
+        self._token_check = transcriber.token_check
+        self._paths: list[list[int]] = []
 
     def push(self, samples: Array) -> None:
         """Take the next float32 samples, between -1 and 1."""
@@ -142,6 +146,7 @@ class Recording:
         """End the recording, and wait for its words."""
         self._decode([*self._segmenter.push(self._resampler.finish()), *self._segmenter.finish()])
         self._collect(0)
+        self._check_tokens()
         return Transcript(tuple(self._words))
 
     def _decode(self, segments: Iterable[Segment]) -> None:
@@ -156,8 +161,20 @@ class Recording:
             network_input = self._input.finish(features, self._normalisers)
             ivector = transcriber.adapt(self._ivectors, features, network_input) if self._ivectors else None
             utterance = Utterance(f"at {start / rate:.2f} s", network_input, ivector, description.sample_rate)
-            self._searches.append(transcriber.decode(utterance, start / rate, (start + length) / rate))
+            path: list[int] | None = [] if self._token_check else None
+            self._searches.append(transcriber.decode(utterance, start / rate, (start + length) / rate, path))
             self._collect(transcriber.threads)
+            if path is not None:
+                self._paths.append(path)
+            if len(self._paths) == SAMPLE_UTTERANCES:
+                self._check_tokens()
+
+    def _check_tokens(self) -> None:
+        """Test a CTC graph's tokens, once, on the segments so far."""
+        if self._token_check:
+            self._collect(0)
+            self._token_check.check_paths(self._paths)
+            self._token_check, self._paths = None, []
 
     def _collect(self, most_waiting: int) -> None:
         while len(self._searches) > most_waiting:

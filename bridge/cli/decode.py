@@ -20,7 +20,7 @@ def run(argv: list[str]) -> None:
     args = _parser().parse_args(argv[1:])
     servers = ServerChoice(args.server, choose_precision(args.precision), args.tls_ca, args.token_file, args.insecure)
     compute = Compute(args.nj, args.cmd, servers, resources_from(args))
-    if report := decode(args.model, overrides_from(args), args.data, args.out, compute, trust_tokens=args.trust_tokens):
+    if report := decode(args.model, overrides_from(args), args.data, args.out, compute):
         print(report)
 
 
@@ -36,7 +36,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--nj", type=positive(int), default=usable_cores(), metavar="N", help="jobs (default: one a core)")
     add("--cmd", type=shlex.split, default=[], help="a launcher such as 'slurm.pl --mem 4G' (default: run here)")
     add("--server", metavar="ADDR[,ADDR]", help=f"servers to use (default: ${ENVIRONMENT_VARIABLE}, or start one)")
-    add("--trust-tokens", action="store_true", help="do not test a CTC graph's tokens against the model's output")
     add("--looped", action="store_true", default=None, help="as for nnet3-compute")
     add("--search", choices=SEARCHES, help=SEARCH_HELP)
     add("--post-decode-acwt", type=positive(float), metavar="X", help="scales the stored lattices' acoustic scores")

@@ -47,6 +47,7 @@ def add_recognition_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("search (default: the folder's, or that of Kaldi's recipes)").add_argument
     for name, default in RecipeBeams().search_options.items():
         add(flag_of(name), type=positive(type(default)), metavar="X")
+    add("--trust-tokens", action="store_true", help="do not test a CTC graph's tokens against the model")
 
 
 def overrides_from(args: argparse.Namespace) -> DecodeOverrides:

@@ -78,14 +78,11 @@ def _in_process(args: argparse.Namespace, phrases: Phrases | None, stack: ExitSt
 
 
 def _on_server(args: argparse.Namespace, phrases: Phrases | None, stack: ExitStack) -> _Recognition:
-    from bridge.client.remote_recognizer import RemoteRecognizer
-
     if overrides_from(args) != DecodeOverrides() or args.precision:
         raise InputError("a server uses its own graph, features, beams and precision: give those options to `serve`")
-    model = stack.enter_context(connect(args.server, args)).model(
-        args.model and str(args.model), precision=choose_precision(None) or ""
+    recognizer = stack.enter_context(connect(args.server, args)).recognizer(
+        args.model and str(args.model), precision=choose_precision(None) or "", is_one_job=True
     )
-    recognizer = RemoteRecognizer(model, is_one_job=True)
     return _Recognition(
         functools.partial(recognizer.transcribe_file, phrases=phrases or ()),
         functools.partial(recognizer.stream, phrases=phrases),

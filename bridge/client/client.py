@@ -11,6 +11,7 @@ from bridge.client.remote_model import RemoteModel
 from bridge.client.remote_recognizer import RemoteRecognizer
 from bridge.errors import InputError
 from bridge.model.folder import ModelFiles
+from bridge.model.graph_id import graph_id
 from bridge.model.source import ModelSource, open_source
 from bridge.rpc.address import ENVIRONMENT_VARIABLE, default_address, parse_address
 from bridge.rpc.credentials import Credentials
@@ -59,19 +60,31 @@ class Client:
 
         `name` is never taken for a file. A model that was not chosen by content follows the server's reloads.
         """
-        if path is None or (isinstance(path, str) and not feature_transform and not os.path.exists(path)):
-            return self._choose(ModelKey(printable(path or name), precision=precision))
-        files = ModelFiles.find(Path(path), None if feature_transform is None else Path(feature_transform))
-        with open_source(files.network, files.transform) as source:
-            return self._choose(ModelKey(name, source.model_id, precision, source.name), files.subsampling)
+        return self._model(path, feature_transform, precision, name, for_words=False)
 
     def find(self, source: ModelSource, precision: str | None = None) -> RemoteModel:
         """The served model with exactly the weights of `source`; by default, at the server's precision."""
         return self._choose(ModelKey("", source.model_id, precision or "", source.name))
 
-    def recognizer(self, path: str | Path | None = None, *, name: str = "") -> RemoteRecognizer:
-        """Speech recognition with the served model that `model` would give."""
-        return RemoteRecognizer(self.model(path, name=name))
+    def recognizer(
+        self, path: str | Path | None = None, *, precision: str = "", name: str = "", is_one_job: bool = False
+    ) -> RemoteRecognizer:
+        """Speech recognition with a served model, chosen as by `model`. A folder's own graph must match too.
+
+        With `is_one_job`, a recording fails if the server has reloaded the model since the first one.
+        """
+        return RemoteRecognizer(self._model(path, None, precision, name, for_words=True), is_one_job=is_one_job)
+
+    def _model(
+        self, path: str | Path | None, transform: str | Path | None, precision: str, name: str, *, for_words: bool
+    ) -> RemoteModel:
+        if path is None or (isinstance(path, str) and not transform and not os.path.exists(path)):
+            return self._choose(ModelKey(printable(path or name), precision=precision))
+        files, graph = ModelFiles.find(Path(path), None if transform is None else Path(transform)), ""
+        if for_words and files.folder and files.folder.graph and os.path.isdir(path):
+            graph = graph_id(files.folder.graph, files.folder.rescoring)
+        with open_source(files.network, files.transform) as source:
+            return self._choose(ModelKey(name, source.model_id, precision, source.name, graph), files.subsampling)
 
     def _choose(self, key: ModelKey, subsampling: int = 0) -> RemoteModel:
         server, info = choose_server(self.servers, key.find, self._wait)

@@ -1,4 +1,4 @@
-"""One job's attempts. If its server dies, it goes on with another, and never with other weights."""
+"""One job's attempts. If its server dies, it goes on with another, and never with other weights or another graph."""
 
 import logging
 import time
@@ -29,19 +29,24 @@ class Job:
     """`key` is what its next call asks `server` for. Whoever makes progress sets `failures` to 0."""
 
     def __init__(
-        self, pool: ServerPool, key: ModelKey, info: pb.Model, on_change: Callable[[pb.Model], None] = lambda _: None
+        self, pool: ServerPool, key: ModelKey, info: pb.Model, on_change: Callable[[pb.Model], None], *, for_words: bool
     ) -> None:
         """A `key` without an id takes whatever now has that name; `on_change` is told if that is not `info`."""
-        self._pool, self._on_change = pool, on_change
+        self._pool, self._on_change, self._for_words = pool, on_change, for_words
         self.server, self.key, self.info = pool.current, key, info
         self.failures, self._since = 0, 0.0
 
     def note_answer(self, model: pb.Model) -> None:
-        """From the first answer on, keep to the weights that gave it."""
+        """From the first answer on, keep to what gave it."""
         if model.id and not self.key.id:
-            self.info = model
-            self.key = replace(self.key, id=self.info.id, files=f"the {self.info.name} that this job began with")
-            self._on_change(self.info)
+            self.info, self.key = model, replace(self.key, files=f"the {model.name} that this job began with")
+            self._on_change(model)
+        if model.id:
+            self.key = self._pinned(model)
+
+    def _pinned(self, model: pb.Model) -> ModelKey:
+        """The key for only that model's weights and, where words are wanted, its graph."""
+        return replace(self.key, id=model.id, graph_id=model.graph_id if self._for_words else "")
 
     def recover(self, error: ServerError, unanswered: str) -> None:
         """Find a server with which to try again; or raise `error`, if it has gone on for too long."""
@@ -54,7 +59,7 @@ class Job:
         try:
             self.server, found = choose_server(self._pool.servers, self._match, self._pool.wait)
         except UnknownModelError as absence:
-            raise BridgeError(f"the job cannot go on with other weights: {absence}") from None
+            raise BridgeError(f"the job cannot go on with other weights or another graph: {absence}") from None
         self._pool.current = self.server
         if self.key.name:
             self.key = replace(self.key, name=found.name)
@@ -62,10 +67,11 @@ class Job:
         log.info("Going on with the server at %s", self.server.address)
 
     def _match(self, models: Sequence[pb.Model]) -> pb.Model:
-        """Another server may have the same weights under another name."""
+        """Another server may have the same model under another name."""
         try:
             return self.key.find(models)
         except UnknownModelError:
             if any(model.id == self.info.id for model in models):
-                return replace(self.key, name="", id=self.info.id).find(models)
+                key = self.key if self.key.graph_id else self._pinned(self.info)
+                return replace(key, name="").find(models)
             raise

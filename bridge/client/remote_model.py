@@ -42,11 +42,10 @@ class RemoteModel(Forwarder):
         """The server that the next call goes to."""
         return self._pool.current
 
-    def start_job(self) -> Job:
-        """The attempts at one stream or recording, which all get the same weights."""
-        if self._key.id:
-            return Job(self._pool, replace(self._key, precision=self.info.precision), self.info)
-        return Job(self._pool, ModelKey(self.info.name, precision=self.info.precision), self.info, self._follow)
+    def start_job(self, *, for_words: bool = False) -> Job:
+        """The attempts at one stream or recording, which all get the same weights and, `for_words`, the same graph."""
+        key = replace(self._key if self._key.id else ModelKey(self.info.name), precision=self.info.precision)
+        return Job(self._pool, key, self.info, (lambda _: None) if key.id else self._follow, for_words=for_words)
 
     def _follow(self, info: pb.Model) -> None:
         self.info, self.sample_rate = info, info.sample_rate

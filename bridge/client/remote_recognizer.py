@@ -34,7 +34,7 @@ class RemoteRecognizer:
     """A served model with a graph. It has the methods of `Recognizer`, and threads may share it."""
 
     def __init__(self, model: RemoteModel, *, is_one_job: bool = False) -> None:
-        """With `is_one_job`, a recording fails if it is answered by other weights than the first was."""
+        """With `is_one_job`, a recording fails if other weights or another graph answered the first."""
         self._model, self._is_one_job = model, is_one_job
         self._first_answer: dict[str, str] = {}
 
@@ -69,11 +69,15 @@ class RemoteRecognizer:
         return transcripts
 
     def _upload(self, file: IO[bytes], split_channels: bool, phrases: Phrases) -> list[Transcript]:
-        job, size, reading = self._model.start_job(), file.seek(0, io.SEEK_END), threading.Lock()
+        job, size, reading = self._model.start_job(for_words=True), file.seek(0, io.SEEK_END), threading.Lock()
 
         def parts() -> Iterator[pb.RecognizeRequest]:
             yield pb.RecognizeRequest(
-                model_name=job.key.name, model_id=job.key.id, split_channels=split_channels, phrases=phrases
+                model_name=job.key.name,
+                model_id=job.key.id,
+                graph_id=job.key.graph_id,
+                split_channels=split_channels,
+                phrases=phrases,
             )
             for start in range(0, size, BLOCK_BYTES):
                 with reading:  # a failed call's thread may still be here
@@ -86,7 +90,8 @@ class RemoteRecognizer:
             try:
                 response = server.stub.RecognizeParts(parts(), metadata=server.metadata)
                 job.note_answer(response.model)
-                if self._is_one_job and self._first_answer.setdefault("id", job.info.id) != job.info.id:
+                content = f"{job.key.id} {job.key.graph_id}"
+                if self._is_one_job and self._first_answer.setdefault("content", content) != content:
                     raise BridgeError(f"the content of {job.info.name} changed on the server during this job")
                 return [decode_transcript(transcript) for transcript in response.transcripts]
             except grpc.RpcError as failure:
@@ -111,7 +116,7 @@ class RemoteRecognizer:
             raise InputError(f"expected a sample rate in Hz, found {sample_rate}")
         options = {name: str(value) for name, value in (endpoint or {}).items()}
         config = pb.LiveConfig(sample_rate=sample_rate, endpoint=options, phrases=_listed(phrases))
-        job = self._model.start_job()
+        job = self._model.start_job(for_words=True)
         settled = dropped = 0  # in bytes
         with closing(ReadAhead(as_pcm(packets), len, 2 * sample_rate * _BACKLOG_SECONDS)) as backlog:
             while True:
@@ -134,6 +139,7 @@ class RemoteRecognizer:
 
     def _call(self, job: Job, config: pb.LiveConfig, packets: Iterator[bytes]) -> Iterator[pb.LiveResponse]:
         server, config.model_name, config.model_id = job.server, job.key.name, job.key.id
+        config.graph_id = job.key.graph_id
         requests = itertools.chain([pb.LiveRequest(config=config)], (pb.LiveRequest(audio=data) for data in packets))
         responses = server.stub.RecognizeStream(requests, metadata=server.metadata)
         try:

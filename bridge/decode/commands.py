@@ -67,7 +67,7 @@ def decode_command(setup: DecodeSetup, tables: Path, extra_options: Mapping[str,
 
 def storage_commands(setup: DecodeSetup) -> list[Command]:
     """The pipeline from the decoder's lattices to lat.JOB.gz."""
-    commands = rescoring_commands(*setup.rescoring) if setup.rescoring else []
+    commands = rescoring_commands(setup.rescoring, setup.beams.acoustic_scale) if setup.rescoring else []
     if (scale := setup.beams.post_decode_acwt) != 1:
         commands.append(["lattice-scale", f"--acoustic-scale={scale}", "ark:-", "ark:-"])
     return [*commands, ["gzip", "-c"]]
@@ -90,7 +90,7 @@ def input_files(setup: DecodeSetup, *, from_audio: bool) -> list[Path]:
         files += [*find_front_end(folder, setup.features, setup.description).files, *folder.parts]
         if extractor := setup.description.ivector_dim and find_extractor(folder, setup.features):
             files += [*extractor_files(extractor), *folder.path.glob("conf/*.conf")]
-    return [*filter(None, [*files, stats]), *(setup.rescoring or ())]
+    return [*filter(None, [*files, stats]), *(setup.rescoring.files if setup.rescoring else ())]
 
 
 def _ivector_period(setup: DecodeSetup) -> int:

@@ -58,7 +58,7 @@ def place(compute: Compute, source: ModelSource, setup: DecodeSetup, stack: Exit
     if leaves_host:
         return _on_other_hosts(compute)
     engine = stack.enter_context(Engine(compute.resources))
-    if engine.gpus or _size(source) > _MOST_COPIED_BYTES:
+    if engine.gpus or compute.resources.max_seconds or _size(source) > _MOST_COPIED_BYTES:
         return _on_private_server(compute, engine, source, setup, stack)
     return _in_jobs(compute, compute.launcher, "no", max(engine.threads // compute.jobs, 1))
 

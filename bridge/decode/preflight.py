@@ -6,17 +6,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from bridge.asr.setup import DecodeSetup
-from bridge.ctc.greedy import Greedy
+from bridge.asr.token_check import SAMPLE_UTTERANCES, TokenCheck
 from bridge.decode.commands import audio_steps, decode_command, feature_commands
 from bridge.decode.data_dir import DataDir
 from bridge.decode.scoring import read_paths
-from bridge.errors import InputError, error_context
+from bridge.errors import InputError
 from bridge.files import scratch_folder
 from bridge.kaldi import programs
 from bridge.kaldi.records import Fetcher
 from bridge.kaldi.text import read_lines, write_map
-
-_SAMPLE = 8
 
 
 def check_sizes(setup: DecodeSetup, data: DataDir) -> None:
@@ -34,7 +32,7 @@ def check_sizes(setup: DecodeSetup, data: DataDir) -> None:
 
 def check_tokens(setup: DecodeSetup, data: DataDir, job_options: Mapping[str, object]) -> None:
     """Run a CTC model on a few utterances. With the wrong tokens or blank, a decode gives nonsense and no error."""
-    if not setup.ctc:
+    if not (check := TokenCheck.of(setup)):
         return
     with _sample(data) as folder:
         # Only the greedy paths are wanted, and with the wrong tokens a wide beam might search for minutes.
@@ -42,9 +40,7 @@ def check_tokens(setup: DecodeSetup, data: DataDir, job_options: Mapping[str, ob
         for step in audio_steps(setup, folder) if data.needs_features else ():
             programs.run(step)
         programs.run(decode_command(setup, folder, {**job_options, **narrow}))
-        paths = read_paths(folder / "greedy.int")
-    with error_context(f"the tokens of {setup.graph} do not fit {setup.model_folder.network} (or say --trust-tokens)"):
-        Greedy(setup.ctc).check(paths.values())
+        check.check_paths(read_paths(folder / "greedy.int").values())
 
 
 def _check_ivectors(setup: DecodeSetup, data: DataDir) -> None:
@@ -70,7 +66,7 @@ def _sample(data: DataDir) -> Iterator[Path]:
     cmvn, speakers = data.tables.get("cmvn.scp", {}), data.tables["utt2spk"]
     keys = [key for key in data.keys if speakers[key] in cmvn] or data.keys
     with scratch_folder() as scratch:
-        for name, table in data.subset(keys[:: -(-len(keys) // _SAMPLE)]).items():
+        for name, table in data.subset(keys[:: -(-len(keys) // SAMPLE_UTTERANCES)]).items():
             write_map(scratch / name, table.items())
         yield scratch
 

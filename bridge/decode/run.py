@@ -28,9 +28,7 @@ from bridge.model.source import open_source
 log = logging.getLogger(__name__)
 
 
-def decode(
-    model: Path, overrides: DecodeOverrides, data_folder: Path, out: Path, compute: Compute, *, trust_tokens: bool
-) -> str:
+def decode(model: Path, overrides: DecodeOverrides, data_folder: Path, out: Path, compute: Compute) -> str:
     """Check everything, fill the decode folder `out`, and return the WER report."""
     use_kaldi()
     folder = ModelFolder.find(model.absolute(), overrides.srcdir)
@@ -52,8 +50,7 @@ def decode(
         placement = place(compute, source, setup, stack)
         if compute.launcher and not shutil.which(compute.launcher[0]):
             raise InputError(f"--cmd {compute.launcher[0]}: no such program")
-        if not trust_tokens:
-            check_tokens(setup, data, placement.job_options)
+        check_tokens(setup, data, placement.job_options)
         model_id = f"{source.model_id} {placement.precision}"
         report = _run_and_score(setup, model_id, data, out.absolute(), compute.jobs, placement)
     log.info("Decoded %d utterances into %s", len(data.keys), out)

@@ -34,7 +34,9 @@ def import_file(
     with open_source(files.network, files.transform) as source:
         guard.protect(*source.network.data_files)
         factor = options.subsampling or (files.subsampling if is_folder and source.network.format == "nnet3" else 0)
-        source = replace(source, options=replace(options, subsampling=factor if factor > 1 else 0))
+        options = replace(options, subsampling=factor if factor > 1 else 0)
+        given = {name: value for name, value in vars(options).items() if value}
+        source = replace(source, options=replace(source.options, **given))
         content = convert(source)
         if verify:
             verify(source, content)

@@ -89,11 +89,11 @@ def holds_data(wxfilename: str) -> bool:
 
 
 def can_stage(wxfilename: str) -> bool:
-    """Whether an output is a plain file that the user may replace, in a folder where another can be made."""
+    """Whether an output is a plain file that the user may write."""
     if not is_file_name(wxfilename) or wxfilename.startswith(("/dev/fd/", "/dev/std", "/proc/")):
         return False
     path = Path(wxfilename).resolve()
-    return os.access(path.parent, os.W_OK) and (not path.exists() or (path.is_file() and os.access(path, os.W_OK)))
+    return path.is_file() and os.access(path, os.W_OK) if path.exists() else os.access(path.parent, os.W_OK)
 
 
 def widen_pipe(stream: io.FileIO) -> None:

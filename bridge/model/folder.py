@@ -1,5 +1,6 @@
 """The one reader of model folders: where Kaldi's scripts and Vosk keep a model's parts, and what they record."""
 
+import json
 import mmap
 import os
 import re
@@ -8,9 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from bridge.errors import InputError
+from bridge.errors import InputError, error_context
 from bridge.kaldi.options import StandardOptions, config_lines, option, read_config
 from bridge.kaldi.text import read_number
+from bridge.model.description import WaveformScale
+from bridge.model.import_options import WAV2VEC2_RATE, ImportOptions
 
 _NETWORKS = ("final.nnet", "final.mdl", "am/final.mdl", "final.raw", "final.onnx", "model.onnx")
 _TRANSFORM = "final.feature_transform"
@@ -21,13 +24,16 @@ _CONFIGS = ("conf/model.conf", "conf/online.conf")
 _SETTINGS = ("init/info.txt", *_CONFIGS)
 # The files of a graph that is composed during the search.
 HALVES = ("HCLr.fst", "Gr.fst", "disambig_tid.int")
+_PREPROCESSOR = "preprocessor_config.json"
 _GRAPHS = ("HCLG.fst", "graph/HCLG.fst", "HCLr.fst", "graph/HCLr.fst")
 _OTHER_PARTS = (
     *("cmvn_opts", "delta_opts", "splice_opts", "online_cmvn", "online_cmvn_opts"),
     *("global_cmvn.stats", "global_cmvn_stats.mat", "final.ie.id", "final.mat", "tree", "phones.txt"),
+    _PREPROCESSOR,
 )
 _FLAT_PARTS = ("*.fst", "*.int", "*.conf", "words.txt", "ctc.json")
-_SUBFOLDERS = ("am", "conf", "graph", "phones", "ivector", "ivector_extractor", "rescore")
+_SUBFOLDERS = ("am", "conf", "graph", "phones", "ivector", "ivector_extractor", "rescore", "rnnlm")
+_RNNLM = ("final.raw", "word_feats.txt", "feat_embedding.final.mat", "special_symbol_opts.conf")
 
 
 @dataclass
@@ -59,6 +65,23 @@ class OnlineSettings(StandardOptions):
 # Vosk's flat layout has no config: these are built into Vosk.
 _FLAT_SETTINGS = OnlineSettings(acoustic_scale=1.0, beam=13.0, lattice_beam=6.0, max_active=7000)
 _FLAT_SUBSAMPLING = 3
+
+
+@dataclass(frozen=True)
+class Rescoring:
+    """The language models that take the place of a graph's own in its lattices."""
+
+    old: Path
+    """The graph's own."""
+    new: Path
+    """A const ARPA model."""
+    rnnlm: tuple[Path, ...]
+    """A recurrent model's network, word features, feature embedding and options; or nothing."""
+
+    @property
+    def files(self) -> list[Path]:
+        """All of them."""
+        return [self.old, self.new, *self.rnnlm]
 
 
 @dataclass(frozen=True)
@@ -141,13 +164,16 @@ class ModelFolder:
         return ([], stats) if stats else None
 
     @property
-    def rescoring(self) -> tuple[Path, Path] | None:
-        """The graph's own language model, and the larger one that is to replace it."""
-        if not self.file("rescore/G.carpa"):
+    def rescoring(self) -> Rescoring | None:
+        """What rescores the lattices of its own graph. As in Vosk, rnnlm/ counts only beside rescore/."""
+        if not (new := self.file("rescore/G.carpa")):
             return None
-        if not self.file("rescore/G.fst"):
-            raise InputError(f"{self.path / 'rescore'}: expected G.fst, the graph's language model, beside G.carpa")
-        return self.path / "rescore/G.fst", self.path / "rescore/G.carpa"
+        if not (old := self.file("rescore/G.fst")):
+            raise InputError(f"{new.parent}: expected G.fst, the graph's language model, beside G.carpa")
+        rnnlm = tuple(self.path / "rnnlm" / name for name in _RNNLM) if self.file("rnnlm/final.raw") else ()
+        if missing := next((path for path in rnnlm if not path.exists()), None):
+            raise InputError(f"{missing.parent}: expected {missing.name} beside final.raw")
+        return Rescoring(old, new, rnnlm)
 
     @property
     def parts(self) -> list[Path]:
@@ -210,6 +236,30 @@ class ModelFiles:
     def subsampling(self) -> int:
         """What the model's folder records; 0 if nothing."""
         return self.folder.subsampling if self.folder else 0
+
+
+def waveform_options(export: Path) -> ImportOptions:
+    """Where Hugging Face's settings beside an ONNX file, or above its folder `onnx`, depart from wav2vec2's usual."""
+    folder = export.absolute().parent
+    places = [folder, folder.parent] if folder.name == "onnx" else [folder]
+    if not (path := next((place / _PREPROCESSOR for place in places if (place / _PREPROCESSOR).exists()), None)):
+        return ImportOptions()
+    with error_context(str(path)):
+        try:
+            settings = dict(json.loads(path.read_bytes()))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise InputError(f"expected a JSON object: {error}") from None
+        if settings.get("feature_size") != 1:  # the model takes features
+            return ImportOptions()
+        if type(rate := settings.get("sampling_rate", WAV2VEC2_RATE)) is not int or not 0 < rate < 10**6:
+            raise InputError(f"expected a sampling_rate in Hz, found {str(rate)[:20]}")
+    scale: WaveformScale | None = None if settings.get("do_normalize", True) else "unit"
+    return ImportOptions(sample_rate=0 if rate == WAV2VEC2_RATE else rate, waveform_scale=scale)
+
+
+def has_only_halves(graph: Path) -> bool:
+    """Whether a graph's folder is composed during the search. One that has the graph whole too is searched whole."""
+    return (graph / HALVES[0]).exists() and not (graph / "HCLG.fst").exists()
 
 
 def files_in(folder: Path) -> list[Path]:

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from bridge.model.description import LengthsForm, Toolkit, WaveformScale
 
+# Exports from Hugging Face's wav2vec2 family all have this input, and most take this rate.
+WAV2VEC2_INPUT, WAV2VEC2_RATE = "input_values", 16000
+
 
 @dataclass(frozen=True)
 class ImportOptions:

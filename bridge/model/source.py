@@ -12,6 +12,7 @@ from typing import Literal
 from bridge.errors import InputError, error_context
 from bridge.model.description import Description
 from bridge.model.digests import cached_digest
+from bridge.model.folder import waveform_options
 from bridge.model.import_options import ImportOptions
 from bridge.model.input_file import InputFile
 from bridge.model.onnx_header import DESCRIPTION_KEY, SEAL_KEY, OnnxHeader, read_onnx_header, seal
@@ -140,4 +141,5 @@ def open_source(network: str | Path, transform: str | Path | None = None) -> Ite
                     "expected the same one or none"
                 )
             front = None
-        yield ModelSource(model, front)
+        export = model.path if model.format == "onnx" and not model.description else None
+        yield ModelSource(model, front, waveform_options(export) if export else ImportOptions())

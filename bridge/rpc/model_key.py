@@ -16,14 +16,17 @@ class ModelKey:
     precision: str = ""
     files: str = ""
     """What the id was taken from, for messages."""
+    graph_id: str = ""
 
     def find(self, models: Sequence[pb.Model]) -> pb.Model:
         """The first that fits. The message of a failure follows the words "the server"."""
         if not (self.name or self.id) and len(models) != 1:
             raise UnknownModelError(f"holds {len(models)} models: name one of {_names(models)}")
         named = [model for model in models if self.name in ("", model.name)]
-        if not (found := next((model for model in named if self.id in ("", model.id)), None)):
+        if not (fitting := [model for model in named if self.id in ("", model.id)]):
             raise UnknownModelError(self._absence(models, named))
+        if not (found := next((model for model in fitting if self.graph_id in ("", model.graph_id)), None)):
+            raise UnknownModelError(f"holds {self.files or 'that network'} with another graph, as {_names(fitting)}")
         if self.precision not in ("", found.precision):
             raise UnknownModelError(f"runs {self.files or found.name} at {found.precision}, not {self.precision[:20]}")
         return found

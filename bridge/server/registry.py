@@ -96,7 +96,7 @@ class Registry:
             except UnknownModelError as error:
                 raise UnknownModelError(f"the server {error}") from None
             twins = [model.name for model in models if model.id == info.id]
-            if for_words and not key.name and len(twins) > 1:
+            if for_words and not (key.name or key.graph_id) and len(twins) > 1:
                 raise InputError(f"{' and '.join(twins)} have the same network, so the graph is unknown: name one")
             entry = self._entries[info.name]
             served = entry.served

@@ -23,6 +23,7 @@ from bridge.errors import BridgeError, InputError
 from bridge.forward.request import Options
 from bridge.model.digests import file_stamp
 from bridge.model.folder import ModelFiles, ModelFolder, files_in
+from bridge.model.graph_id import graph_id
 from bridge.model.source import open_source
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
 from bridge.rpc.transport import printable
@@ -77,7 +78,7 @@ class ServedModel(contextlib.ExitStack):
         self.live: LiveSystem | None = None
         self.refusal = "it is served without a graph, so it gives only scores"
         """Why it has no `transcriber`, or no `live`."""
-        self.trial_failure = ""
+        self.trial_failure = self._graph_id = ""
         self._origin: ModelOrigin | None = None
         self._stamps: dict[Path, str] = {}
 
@@ -124,6 +125,7 @@ class ServedModel(contextlib.ExitStack):
             recognizes=self.transcriber is not None,
             recognizes_live=self.live is not None,
             takes_phrases=isinstance(setup, DecodeSetup) and bool(setup.halves),
+            graph_id=self._graph_id,
         )
 
     def time_live_trial(self) -> tuple[float, float]:
@@ -154,6 +156,8 @@ class ServedModel(contextlib.ExitStack):
     def _load_recognisers(self, folder: ModelFolder, overrides: DecodeOverrides) -> None:
         try:
             self.transcriber = Transcriber(folder, self.model.source, overrides, self, lambda _: self.model)
+            if isinstance(setup := self.transcriber.setup, DecodeSetup):
+                self._graph_id = graph_id(setup.graph, setup.rescoring)
             self.live = LiveSystem(self.transcriber)
             self.time_live_trial()  # it loads the compiled code, so that no caller waits for that
         except BridgeError as error:

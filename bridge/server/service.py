@@ -130,7 +130,7 @@ class Service(BridgeServicer):
         with self._call(context):
             parts = without_stalls(requests, context.cancel)
             first = next(parts, pb.RecognizeRequest())
-            with self.registry.lease(ModelKey(first.model_name, first.model_id), for_words=True) as lease:
+            with self.registry.lease(_speech_key(first), for_words=True) as lease:
                 return self._speech.recognize(lease, first, parts, context)
 
     def RecognizeStream(
@@ -139,7 +139,7 @@ class Service(BridgeServicer):
         with self._call(context), Watchdog(context.cancel) as watchdog:
             config = _checked(next(requests, pb.LiveRequest()), "config").config
             packets = (_checked(request, "audio").audio for request in requests)
-            with self.registry.lease(ModelKey(config.model_name, config.model_id), for_words=True) as lease:
+            with self.registry.lease(_speech_key(config), for_words=True) as lease:
                 yield from codec.introduced(self._speech.recognize_live(lease, config, packets, watchdog), lease.info)
 
     def _receive(
@@ -200,6 +200,10 @@ class Service(BridgeServicer):
 
 def _next(requests: Iterator[pb.StreamRequest], field: str) -> pb.StreamRequest:
     return _checked(next(requests, pb.StreamRequest()), field)
+
+
+def _speech_key(request: pb.RecognizeRequest | pb.LiveConfig) -> ModelKey:
+    return ModelKey(request.model_name, request.model_id, graph_id=request.graph_id)
 
 
 def _checked(request: Request, field: str) -> Request:

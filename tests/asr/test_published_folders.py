@@ -19,7 +19,7 @@ from speech_systems import (
     vosk_layout,
     write_scp,
 )
-from support import bridge, refused, run, server, shell
+from support import bridge, layer, nnet3, refused, run, server, shell
 
 LAYOUTS = {"flat": lambda flat, folder: shutil.copytree(flat, folder), "vosk": vosk_layout, "online": online_layout}
 
@@ -149,32 +149,65 @@ def test_decode_takes_segments_and_notices_a_changed_config():
     assert "already done" not in bridge(*command).stderr
 
 
-def test_a_rescore_folder_replaces_the_graphs_language_model():
-    """The old model costs nothing, and the new one all but forbids one word."""
+def copy_demo():
+    """The demo as `model`, with its own graph. Returns the ids of the words that a language model has."""
     shutil.copytree(SYSTEM / "exp", "model")
     shutil.copytree(SYSTEM / "graph", "model/graph")
     audio_data()
-    before, ids = texts(["--model=model", *WAVS[:6]]), read_map("model/graph/words.txt")
-    ids |= {word: str(10_000 + index) for index, word in enumerate(["<s>", "</s>"]) if word not in ids}
-    doubtful = min(
-        (w for r in transcribe("--model=model", *WAVS[:6]) for w in r["words"]), key=lambda w: w["confidence"]
-    )
-    words = [word for word in ids if word not in ("<eps>", "#0")]
-    unigrams = "".join(f"{-30 if word == doubtful['word'] else -0.001}\t{ids[word]}\n" for word in words)
-    header = f"\\data\\\nngram 1={len(words)}\nngram 2=1\n\n\\1-grams:\n"
+    ids = read_map("model/graph/words.txt")
+    ids |= {word: str(len(ids) + index) for index, word in enumerate(["<s>", "</s>"]) if word not in ids}
+    return {word: number for word, number in ids.items() if word not in ("<eps>", "#0")}
+
+
+def add_rescoring(ids, forbidden=None):
+    """The old model costs nothing, and the new one next to nothing but for one word."""
+    unigrams = "".join(f"{-30 if word == forbidden else -0.001}\t{ids[word]}\n" for word in ids)
+    header = f"\\data\\\nngram 1={len(ids)}\nngram 2=1\n\n\\1-grams:\n"
     Path("lm").write_text(f"{header}{unigrams}\n\\2-grams:\n-0.001\t{ids['<s>']} {ids['</s>']}\n\n\\end\\\n")
     Path("model/rescore").mkdir()
     run(
         "arpa-to-const-arpa", f"--bos-symbol={ids['<s>']}", f"--eos-symbol={ids['</s>']}", "lm", "model/rescore/G.carpa"
     )
-    run("fstcompile", "-", "model/rescore/G.fst", input="".join(f"0 0 {ids[w]} {ids[w]}\n" for w in words) + "0\n")
+    run("fstcompile", "-", "model/rescore/G.fst", input="".join(f"0 0 {n} {n}\n" for n in ids.values()) + "0\n")
+
+
+def add_rnnlm(ids, forbidden):
+    """A network that always predicts 1, so that a word's score is its embedding."""
+    (folder := Path("model/rnnlm")).mkdir()
+    Path("affine").write_text("[ 0 1 ]\n")
+    config = layer("a", "Affine", "input", "matrix=affine")
+    nnet3(folder / "final.raw", f"input-node name=input dim=1\n{config}output-node name=output input=a\n")
+    count = max(map(int, ids.values())) + 2
+    lines = (f"{number}\t{int(str(number) == ids[forbidden])} 1\n" for number in range(count))
+    (folder / "word_feats.txt").write_text("".join(lines))
+    (folder / "feat_embedding.final.mat").write_text("[ -0.001\n -200 ]\n")
+    symbols = {"bos": ids["<s>"], "eos": ids["</s>"], "brk": count - 1}
+    (folder / "special_symbol_opts.conf").write_text("".join(f"--{k}-symbol={v}\n" for k, v in symbols.items()))
+
+
+@pytest.mark.parametrize("by", ["rescore", "rnnlm"])
+def test_a_folders_language_models_replace_the_graphs(by):
+    ids, before = copy_demo(), texts(["--model=model", *WAVS[:6]])
+    words = (word for result in transcribe("--model=model", *WAVS[:6]) for word in result["words"])
+    doubtful = min(words, key=lambda word: word["confidence"])["word"]
 
     def count(transcripts):
-        return " ".join(transcripts.values()).split().count(doubtful["word"])
+        return " ".join(transcripts.values()).split().count(doubtful)
 
+    if by == "rnnlm":
+        add_rescoring(ids)
+        assert count(texts(["--model=model", *WAVS[:6]])) == count(before)
+        add_rnnlm(ids, doubtful)
+    else:
+        add_rescoring(ids, doubtful)
     assert count(texts(["--model=model", *WAVS[:6]])) < count(before)
     assert texts(["--model=model", DEMO_MODEL[1], *WAVS[:6]]) == before
     bridge("decode", "--model=model", "--data=data", "--out=out")
     decoded = read_map("out/text", allow_empty=True)
     assert count(decoded) < count(before)
     assert [row.split()[4] for row in Path("out/ctm").read_text().splitlines()] == " ".join(decoded.values()).split()
+    if by == "rnnlm":
+        Path("model/rnnlm/final.raw").write_text("no")
+        assert "rnnlm/final.raw and " in refused("transcribe", "--model=model", WAVS[0])
+        Path("model/rnnlm/word_feats.txt").unlink()
+        assert "expected word_feats.txt" in refused("transcribe", "--model=model", WAVS[0])

@@ -175,8 +175,8 @@ def test_times_are_refused_without_word_boundaries_and_a_lexicon_gives_the_same(
     assert aligner.is_silence(alignment).nonzero()[0].tolist() == [0, 1, 8, 9]
 
 
-def test_a_ctc_model_without_a_graph_is_read_greedily_at_any_rate():
-    """The model's token for each 20 ms is the level of the signal."""
+def level_model():
+    """model/model.onnx, whose token for each 20 ms is the level of the signal. Returns the levels."""
     levels = np.arange(4, dtype=np.float32) / 10
     graph = """(float[B,N] input_values) => (float[B,T,4] y) {
         wide = Unsqueeze(input_values, axis)
@@ -186,7 +186,11 @@ def test_a_ctc_model_without_a_graph_is_read_greedily_at_any_rate():
     onnx_model("exported.onnx", graph, axis=[1], levels=levels, scale=np.float32(-30))
     Path("model").mkdir()
     bridge("import", "exported.onnx", "model/model.onnx", "--sample-rate=16000", "--waveform-scale=unit")
-    signal = np.repeat(levels[[0, 2, 0, 2, 3, 1, 3, 0]], 4800)
+    return levels
+
+
+def test_a_ctc_model_without_a_graph_is_read_greedily_at_any_rate():
+    signal = np.repeat(level_model()[[0, 2, 0, 2, 3, 1, 3, 0]], 4800)
     soundfile.write("u.wav", signal + 0.01 * np.sin(np.arange(len(signal)) / 5), 48000)
     assert "tokens.txt" in refused("transcribe", "--model=model", "u.wav")
     Path("model/vocab.json").write_text('{"<pad>": 0, "|": 1, "A": 2, "B": 3}')
@@ -201,6 +205,22 @@ def test_a_ctc_model_without_a_graph_is_read_greedily_at_any_rate():
     write_scp([Path("u.wav")], "data/wav.scp")
     bridge("decode", "--model=model", "--graph=graph", "--data=data", "--out=out")
     assert Path("out/text").read_text() == "u AAB B\n"
+
+
+@pytest.mark.parametrize("repeats", [12, 900])
+def test_a_ctc_graph_for_other_tokens_is_refused(repeats):
+    signal = np.repeat(np.tile(level_model()[[0, 2, 0, 2, 3, 1]], repeats), 640)
+    soundfile.write("u.wav", signal + 0.01 * np.sin(np.arange(len(signal)) / 2), 16000)
+    Path("lm.arpa").write_text("\\data\\\nngram 1=3\n\n\\1-grams:\n-99 <s>\n-1 </s>\n-1 AAB\n\n\\end\\\n")
+    for name, letters in (("right", "A\nB"), ("wrong", "B\nA")):
+        Path(f"{name}.txt").write_text(f"<pad>\n|\n{letters}\n")
+        bridge("mkgraph", f"--tokens={name}.txt", "--lm=lm.arpa", name)
+    command = ["transcribe", "--model=model", "u.wav"]
+    assert bridge(*command, "--graph=right").stdout.startswith("u AAB AAB")
+    assert "spell words of the graph; they read 'BBA BBA" in refused(*command, "--graph=wrong")
+    Path("right.txt").rename("model/tokens.txt")
+    assert "token 2 is 'B', but 'A' in" in refused("serve", "model", "--graph=wrong", "--listen=unix:s")
+    assert bridge(*command, "--graph=wrong", "--trust-tokens").stdout.startswith("u")
 
 
 def test_the_recognizer_takes_arrays_from_many_threads(recognizer):

@@ -119,3 +119,7 @@ def test_jobs_reserve_what_they_take(few):
         )
     assert Path("options").read_text().splitlines() == ["", "--num-threads 2", "--gpu 1", "--gpu 1"]
     assert "--use-gpu=no" in Path("out0/jobs/1/run.sh").read_text()
+
+
+def test_a_limit_on_utterances_holds_for_a_small_model_too(few):
+    assert "expected at most 0.5 s" in refused(*DECODE, "--max-seconds=0.5")

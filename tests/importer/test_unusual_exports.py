@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import soundfile
 
 from support import (
     BRIDGE,
@@ -93,3 +94,22 @@ def test_nemos_normalisation_is_applied(kind, axis):
     assert_same(outputs(BRIDGE, "nnet-forward", "m.onnx", feats), {key: -x for key, x in table.items()})
     export("fixed_mean")
     assert "normalize_type=fixed_mean" in refused("info", "m.onnx")
+
+
+@pytest.mark.parametrize("name", ["hub/model.onnx", "hub/onnx/model.onnx"])
+def test_hugging_faces_settings_for_a_waveform_are_followed(name):
+    Path(name).parent.mkdir(parents=True)
+    graph = "(float[B,T] input_values) => (float[B,T,1] logits) { logits = Unsqueeze(input_values, axis) }"
+    onnx_model(name, graph, axis=[2])
+    soundfile.write("u.wav", samples := np.random.default_rng(0).integers(-999, 999, 800, np.int16), 8000)
+    Path("wav.scp").write_text("u u.wav\n")
+    settings = Path("hub/preprocessor_config.json")
+    settings.write_text('{"feature_size": 1, "sampling_rate": 8000,\r\n "do_normalize": false}', "utf-8-sig")
+    bridge("import", name, "hub/imported.onnx")
+    for model in (name, "hub/imported.onnx"):
+        assert_same(outputs(BRIDGE, "nnet-forward", model, "scp:wav.scp"), {"u": samples[:, None] / 32768})
+    settings.write_text('{"feature_size": 1, "sampling_rate": 8000}')
+    assert outputs(BRIDGE, "nnet-forward", name, "scp:wav.scp")["u"].std() == pytest.approx(1, 0.01)
+    for damaged in ("{", "[1]", '{"feature_size": 1, "sampling_rate": "8 kHz"}'):
+        settings.write_text(damaged)
+        assert "preprocessor_config.json: expected" in refused("info", name)

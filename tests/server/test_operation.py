@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 
 from bridge.api import BridgeError, Client, Utterance
+from bridge.client.balancer import wait_for_status
 from bridge.rpc import codec
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
 
@@ -74,7 +75,7 @@ def test_models_are_chosen_by_name_with_no_file():
     assert "x names both" in refused("serve", "x=a/net", "x=b/net")
 
 
-def test_one_network_with_two_graphs_is_chosen_by_name():
+def test_one_network_with_two_graphs_is_never_taken_for_the_other():
     for name in ("plain", "shouted"):
         shutil.copytree(SYSTEM / "exp", f"models/{name}")
         shutil.copytree(SYSTEM / "graph", f"models/{name}/graph")
@@ -84,7 +85,20 @@ def test_one_network_with_two_graphs_is_chosen_by_name():
         command = ["transcribe", f"--server={served.address}", WAVS[0]]
         assert "!" not in bridge(*command, "--model=plain").stdout
         assert "!" in bridge(*command, "--model=shouted").stdout
-        assert "plain and shouted have the same network" in refused(*command, "--model=models/plain")
+        assert "!" in bridge(*command, "--model=models/shouted").stdout
+        assert "plain and shouted have the same network" in refused(*command, f"--model={SYSTEM}/exp")
+    with server("models/shouted") as other:
+        error = refused("transcribe", f"--server={other.address}", "--model=models/plain", WAVS[0])
+        assert "with another graph, as shouted" in error
+        with server("models/plain") as first, Client(f"{first.address},{other.address}", wait=0) as client:
+            recognizer = client.recognizer("plain")
+            assert "!" not in recognizer.transcribe(WAVS[0]).text
+            first.kill()
+            with pytest.raises(BridgeError, match="with another graph, as shouted"):
+                recognizer.transcribe(WAVS[0])
+            with server("models/plain", listen=first.address):
+                wait_for_status(client.servers, 30)
+                assert "!" not in recognizer.transcribe(WAVS[0]).text
 
 
 def test_an_open_stream_ends_on_the_old_model_and_a_later_job_is_told():

@@ -10,7 +10,7 @@ import onnx
 
 from bridge.errors import InputError
 from bridge.model.description import LengthsForm, Signature
-from bridge.model.import_options import ImportOptions
+from bridge.model.import_options import WAV2VEC2_INPUT, ImportOptions
 
 T = TypeVar("T")
 
@@ -170,7 +170,7 @@ def _layouts(main: TensorDeclaration, options: ImportOptions) -> list[str]:
         lambda layout: not main.size("T", layout),
         lambda layout: options.sample_rate and main.size("D", layout) == 1,
         names_agree,
-        lambda layout: main.name == "input_values" and layout == "BT",
+        lambda layout: main.name == WAV2VEC2_INPUT and layout == "BT",
         # [1, N] is a waveform; [D, T] needs to show its D.
         lambda layout: layout != "DT" or main.size("D", layout) > 1,
     )

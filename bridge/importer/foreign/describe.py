@@ -14,13 +14,11 @@ from bridge.importer.foreign.declarations import AmbiguousError, TensorDeclarati
 from bridge.importer.foreign.probe import CallCandidate
 from bridge.model.description import Description, Signature
 from bridge.model.device import usable_cores
-from bridge.model.import_options import ImportOptions
+from bridge.model.import_options import WAV2VEC2_INPUT, WAV2VEC2_RATE, ImportOptions
 from bridge.model.session import Session
 
 # Tried when the graph leaves its feature size free, though its weights may fix it.
 _COMMON_DIMS = (40, 80, 13, 39, 23, 64, 120, 128)
-# Exports from Hugging Face's wav2vec2 family all have this input, and expect this of it.
-_WAV2VEC2_INPUT, _WAV2VEC2_RATE = "input_values", 16000
 
 
 def describe(model: onnx.ModelProto, options: ImportOptions) -> Description:
@@ -153,9 +151,9 @@ def _runs_wider(candidate: CallCandidate) -> bool:
 
 
 def _with_waveform(description: Description, model: onnx.ModelProto, options: ImportOptions) -> Description:
-    is_wav2vec2 = description.signature.input == _WAV2VEC2_INPUT
+    is_wav2vec2 = description.signature.input == WAV2VEC2_INPUT
     rate = options.sample_rate or declarations.metadata_number(model, "sample_rate", "sampling_rate")
     if not rate and not is_wav2vec2:
         raise AmbiguousError("it takes a waveform, but does not say at what rate", "--sample-rate HZ")
     scale = options.waveform_scale or ("standard" if is_wav2vec2 else "unit")
-    return replace(description, sample_rate=rate or _WAV2VEC2_RATE, waveform_scale=scale)
+    return replace(description, sample_rate=rate or WAV2VEC2_RATE, waveform_scale=scale)

@@ -16,7 +16,8 @@ Failures use these status codes, with a message for people:
 
 A call chooses its model by model_name, by model_id, or by both; with neither, it gets the server's
 only one. It keeps that version to its end, even if the server reloads. A name follows reloads. To
-keep several calls on the same weights, add the id that the first response gives.
+keep several calls on the same weights, add the id that the first response gives; to keep them on the
+same graph, add its graph_id.
 
 If the server has a token, every call but a health check needs the metadata
 "authorization: Bearer TOKEN".
@@ -43,12 +44,15 @@ class RecognizeRequest(_message.Message):
 
     MODEL_NAME_FIELD_NUMBER: _builtins.int
     MODEL_ID_FIELD_NUMBER: _builtins.int
+    GRAPH_ID_FIELD_NUMBER: _builtins.int
     AUDIO_FIELD_NUMBER: _builtins.int
     SPLIT_CHANNELS_FIELD_NUMBER: _builtins.int
     PHRASES_FIELD_NUMBER: _builtins.int
     model_name: _builtins.str
     """As in Setup."""
     model_id: _builtins.str
+    graph_id: _builtins.str
+    """A Model.graph_id."""
     audio: _builtins.bytes
     """The bytes of a WAV, FLAC, MP3, Ogg or other audio file, at any rate."""
     split_channels: _builtins.bool
@@ -65,13 +69,14 @@ class RecognizeRequest(_message.Message):
         *,
         model_name: _builtins.str = ...,
         model_id: _builtins.str = ...,
+        graph_id: _builtins.str = ...,
         audio: _builtins.bytes = ...,
         split_channels: _builtins.bool = ...,
         phrases: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "model_id", b"model_id", "model_name", b"model_name", "phrases", b"phrases", "split_channels", b"split_channels"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "graph_id", b"graph_id", "model_id", b"model_id", "model_name", b"model_name", "phrases", b"phrases", "split_channels", b"split_channels"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -189,12 +194,15 @@ class LiveConfig(_message.Message):
 
     MODEL_NAME_FIELD_NUMBER: _builtins.int
     MODEL_ID_FIELD_NUMBER: _builtins.int
+    GRAPH_ID_FIELD_NUMBER: _builtins.int
     SAMPLE_RATE_FIELD_NUMBER: _builtins.int
     ENDPOINT_FIELD_NUMBER: _builtins.int
     PHRASES_FIELD_NUMBER: _builtins.int
     model_name: _builtins.str
     """As in Setup."""
     model_id: _builtins.str
+    graph_id: _builtins.str
+    """A Model.graph_id."""
     sample_rate: _builtins.int
     """In Hz, from 1000 to 768000. The server resamples."""
     @_builtins.property
@@ -212,13 +220,14 @@ class LiveConfig(_message.Message):
         *,
         model_name: _builtins.str = ...,
         model_id: _builtins.str = ...,
+        graph_id: _builtins.str = ...,
         sample_rate: _builtins.int = ...,
         endpoint: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         phrases: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "model_id", b"model_id", "model_name", b"model_name", "phrases", b"phrases", "sample_rate", b"sample_rate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "graph_id", b"graph_id", "model_id", b"model_id", "model_name", b"model_name", "phrases", b"phrases", "sample_rate", b"sample_rate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -771,6 +780,7 @@ class Model(_message.Message):
     RECOGNIZES_FIELD_NUMBER: _builtins.int
     RECOGNIZES_LIVE_FIELD_NUMBER: _builtins.int
     TAKES_PHRASES_FIELD_NUMBER: _builtins.int
+    GRAPH_ID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Names the weights: the SHA-256 of the network's file, in hex, then "+" and that of the feature
     transform if there is one. A file from `kaldi-bridge import` has the id of what it was made from.
@@ -797,6 +807,8 @@ class Model(_message.Message):
     recognizes_live: _builtins.bool
     takes_phrases: _builtins.bool
     """Whether its graph is in two halves, so that a list of phrases can replace the language model."""
+    graph_id: _builtins.str
+    """Names the content of its graph, words and rescoring models; empty if it has no graph."""
     @_builtins.property
     def replaced_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The last few ids that it had before reloads."""
@@ -821,10 +833,11 @@ class Model(_message.Message):
         recognizes: _builtins.bool = ...,
         recognizes_live: _builtins.bool = ...,
         takes_phrases: _builtins.bool = ...,
+        graph_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "files", b"files", "frame_subsampling_factor", b"frame_subsampling_factor", "id", b"id", "input_dim", b"input_dim", "ivector_dim", b"ivector_dim", "name", b"name", "output_dim", b"output_dim", "precision", b"precision", "recognizes", b"recognizes", "recognizes_live", b"recognizes_live", "replaced_ids", b"replaced_ids", "sample_rate", b"sample_rate", "takes_phrases", b"takes_phrases", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "files", b"files", "frame_subsampling_factor", b"frame_subsampling_factor", "graph_id", b"graph_id", "id", b"id", "input_dim", b"input_dim", "ivector_dim", b"ivector_dim", "name", b"name", "output_dim", b"output_dim", "precision", b"precision", "recognizes", b"recognizes", "recognizes_live", b"recognizes_live", "replaced_ids", b"replaced_ids", "sample_rate", b"sample_rate", "takes_phrases", b"takes_phrases", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

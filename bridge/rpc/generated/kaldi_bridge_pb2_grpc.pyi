@@ -16,7 +16,8 @@ Failures use these status codes, with a message for people:
 
 A call chooses its model by model_name, by model_id, or by both; with neither, it gets the server's
 only one. It keeps that version to its end, even if the server reloads. A name follows reloads. To
-keep several calls on the same weights, add the id that the first response gives.
+keep several calls on the same weights, add the id that the first response gives; to keep them on the
+same graph, add its graph_id.
 
 If the server has a token, every call but a health check needs the metadata
 "authorization: Bearer TOKEN".

@@ -1,0 +1,51 @@
+"""Notice that a CTC graph was made for other tokens than the model's, which gives nonsense and no error."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+
+from bridge.asr.setup import DecodeSetup, ModelSetup
+from bridge.ctc.greedy import Greedy
+from bridge.errors import InputError, error_context
+from bridge.kaldi.objects import Array
+from bridge.kaldi.tokens import read_tokens
+
+SAMPLE_UTTERANCES = 8
+
+
+class TokenCheck:
+    """The tests of one system. For one that has no CTC graph, `of` gives None."""
+
+    def __init__(self, setup: DecodeSetup, greedy: Greedy) -> None:
+        self._setup, self._greedy = setup, greedy
+        network = setup.model_folder.network
+        self._subject = f"the tokens of {setup.graph} do not fit {network} (or say --trust-tokens)"
+
+    @classmethod
+    def of(cls, setup: ModelSetup) -> "TokenCheck | None":
+        """The tests, unless there is nothing to test or the user vouches for the tokens."""
+        if isinstance(setup, DecodeSetup) and setup.ctc and not setup.trust_tokens:
+            return cls(setup, Greedy(setup.ctc))
+        return None
+
+    def check_paths(self, paths: Iterable[Sequence[int]]) -> None:
+        """Refuse the tokens by the model's best column for each frame of some utterances."""
+        with error_context(self._subject):
+            self._greedy.check(paths)
+
+    def check_folder(self) -> None:
+        """Refuse the tokens if the model's folder lists as many, but others."""
+        listed: Sequence[str] = ()
+        if path := self._setup.model_folder.tokens:
+            with contextlib.suppress(InputError):  # a vocab.txt may be anything
+                listed = read_tokens(path)
+        if len(listed) == len(tokens := self._greedy.alphabet.tokens):
+            for column, (ours, theirs) in enumerate(zip(tokens, listed, strict=True)):
+                if ours != theirs:
+                    raise InputError(f"{self._subject}: token {column} is {ours!r}, but {theirs!r} in {path}")
+
+
+def noting_path(scores: Iterable[Array], path: list[int]) -> Iterator[Array]:
+    """The blocks of `scores`. Each frame's best column is added to `path` on the way."""
+    for block in scores:
+        path += block.argmax(axis=1).tolist()
+        yield block
