@@ -1,6 +1,5 @@
 """The one reader of model folders: where Kaldi's scripts and Vosk keep a model's parts, and what they record."""
 
-import json
 import mmap
 import os
 import re
@@ -9,11 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from bridge.errors import InputError, error_context
+from bridge.errors import InputError
 from bridge.kaldi.options import StandardOptions, config_lines, option, read_config
 from bridge.kaldi.text import read_number
-from bridge.model.description import WaveformScale
-from bridge.model.import_options import WAV2VEC2_RATE, ImportOptions
+from bridge.model.preprocessor import PREPROCESSOR
 
 _NETWORKS = ("final.nnet", "final.mdl", "am/final.mdl", "final.raw", "final.onnx", "model.onnx")
 _TRANSFORM = "final.feature_transform"
@@ -24,12 +22,11 @@ _CONFIGS = ("conf/model.conf", "conf/online.conf")
 _SETTINGS = ("init/info.txt", *_CONFIGS)
 # The files of a graph that is composed during the search.
 HALVES = ("HCLr.fst", "Gr.fst", "disambig_tid.int")
-_PREPROCESSOR = "preprocessor_config.json"
 _GRAPHS = ("HCLG.fst", "graph/HCLG.fst", "HCLr.fst", "graph/HCLr.fst")
 _OTHER_PARTS = (
     *("cmvn_opts", "delta_opts", "splice_opts", "online_cmvn", "online_cmvn_opts"),
     *("global_cmvn.stats", "global_cmvn_stats.mat", "final.ie.id", "final.mat", "tree", "phones.txt"),
-    _PREPROCESSOR,
+    PREPROCESSOR,
 )
 _FLAT_PARTS = ("*.fst", "*.int", "*.conf", "words.txt", "ctc.json")
 _SUBFOLDERS = ("am", "conf", "graph", "phones", "ivector", "ivector_extractor", "rescore", "rnnlm")
@@ -236,25 +233,6 @@ class ModelFiles:
     def subsampling(self) -> int:
         """What the model's folder records; 0 if nothing."""
         return self.folder.subsampling if self.folder else 0
-
-
-def waveform_options(export: Path) -> ImportOptions:
-    """Where Hugging Face's settings beside an ONNX file, or above its folder `onnx`, depart from wav2vec2's usual."""
-    folder = export.absolute().parent
-    places = [folder, folder.parent] if folder.name == "onnx" else [folder]
-    if not (path := next((place / _PREPROCESSOR for place in places if (place / _PREPROCESSOR).exists()), None)):
-        return ImportOptions()
-    with error_context(str(path)):
-        try:
-            settings = dict(json.loads(path.read_bytes()))
-        except (ValueError, TypeError, RecursionError) as error:
-            raise InputError(f"expected a JSON object: {error}") from None
-        if settings.get("feature_size") != 1:  # the model takes features
-            return ImportOptions()
-        if type(rate := settings.get("sampling_rate", WAV2VEC2_RATE)) is not int or not 0 < rate < 10**6:
-            raise InputError(f"expected a sampling_rate in Hz, found {str(rate)[:20]}")
-    scale: WaveformScale | None = None if settings.get("do_normalize", True) else "unit"
-    return ImportOptions(sample_rate=0 if rate == WAV2VEC2_RATE else rate, waveform_scale=scale)
 
 
 def has_only_halves(graph: Path) -> bool:

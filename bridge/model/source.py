@@ -12,10 +12,10 @@ from typing import Literal
 from bridge.errors import InputError, error_context
 from bridge.model.description import Description
 from bridge.model.digests import cached_digest
-from bridge.model.folder import waveform_options
 from bridge.model.import_options import ImportOptions
 from bridge.model.input_file import InputFile
 from bridge.model.onnx_header import DESCRIPTION_KEY, SEAL_KEY, OnnxHeader, read_onnx_header, seal
+from bridge.model.preprocessor import waveform_options
 
 _KALDI_START = re.compile(rb"(?:\xef\xbb\xbf)?(?:\0B)?\s*<(/?\w+)>")
 

@@ -108,8 +108,8 @@ def test_hugging_faces_settings_for_a_waveform_are_followed(name):
     bridge("import", name, "hub/imported.onnx")
     for model in (name, "hub/imported.onnx"):
         assert_same(outputs(BRIDGE, "nnet-forward", model, "scp:wav.scp"), {"u": samples[:, None] / 32768})
-    settings.write_text('{"feature_size": 1, "sampling_rate": 8000}')
+    settings.write_text('{"feature_size": 1, "sampling_rate": 8000.0}')
     assert outputs(BRIDGE, "nnet-forward", name, "scp:wav.scp")["u"].std() == pytest.approx(1, 0.01)
-    for damaged in ("{", "[1]", '{"feature_size": 1, "sampling_rate": "8 kHz"}'):
+    for damaged in ("{", "[1]", '{"feature_size": 1, "sampling_rate": "8 kHz"}', '{"feature_size": "1"}'):
         settings.write_text(damaged)
         assert "preprocessor_config.json: expected" in refused("info", name)
