@@ -58,6 +58,7 @@ def main() -> None:
     def show(line: str) -> None:
         lines.append(line)
         print(line, flush=True)
+        write_lines(Path("results.md"), lines)  # a whole run takes long, and may be cut short
 
     show(f"{_machine()}; peak {2e-9 * bench.peak:.0f} GFLOP/s a core; {bench.frames:,} frames a run.\n\n{HEADER}")
     suites = args.suites or (SUITES if args.device == "cpu" else GPU_SUITES)
@@ -82,7 +83,6 @@ def main() -> None:
         show(str(row))
     for line in ["", *accuracy_table(args.device)] if "accuracy" in suites else []:
         show(line)
-    write_lines(Path("results.md"), lines)
     if any(not row.is_cost for row in rows):
         write_lines(Path("speed.svg"), plot(rows))
     for scores in work.glob("*.ark"):

@@ -35,13 +35,12 @@ def accuracy_table(device: str) -> Iterator[str]:
 
 
 def _decode(arguments: list[str], work: Path, scores: Path) -> str:
-    """The word errors. A stand-in decoder keeps a copy of the scores on their way to the real one."""
+    """The word errors. A stand-in for Kaldi's decoder keeps a copy of the scores on their way to the real one."""
     spy = work / "spy/bin/latgen-faster-mapped"
     spy.parent.mkdir(parents=True, exist_ok=True)
     spy.write_text(f'#!/bin/sh\n{programs.pipeline(["tee", scores], [programs.require(spy.name)])} "$@"\n')
     spy.chmod(0o755)
     shutil.rmtree(work / "decode", ignore_errors=True)
-    report = programs.run(
-        ["env", f"KALDI_PATH={work}/spy", *BRIDGE, "decode", *arguments, "--nj=1", f"--out={work}/decode"]
-    )
+    decode = [*BRIDGE, "decode", *arguments, "--search=kaldi", "--nj=1", f"--out={work}/decode"]
+    report = programs.run(["env", f"KALDI_PATH={work}/spy", *decode])
     return " of ".join(re.findall(r"\[ (\d+) / (\d+)", report)[0])
