@@ -10,6 +10,7 @@ from benchmarks.measuring import difference
 from benchmarks.suites import ROOT
 from benchmarks.workloads import BRIDGE
 from bridge.kaldi import programs
+from bridge.kaldi.text import write_lines
 
 _DEMO = ROOT / "kaldi_recipes/demo"
 _DIGITS = ROOT.parent / "shared/digits"
@@ -38,7 +39,10 @@ def _decode(arguments: list[str], work: Path, scores: Path) -> str:
     """The word errors. A stand-in for Kaldi's decoder keeps a copy of the scores on their way to the real one."""
     spy = work / "spy/bin/latgen-faster-mapped"
     spy.parent.mkdir(parents=True, exist_ok=True)
-    spy.write_text(f'#!/bin/sh\n{programs.pipeline(["tee", scores], [programs.require(spy.name)])} "$@"\n')
+    copying = programs.pipeline(["tee", scores], [programs.require(spy.name)])
+    # The scores are the one argument with the option `o`.
+    finding = 'for word; do [[ $word == ark,o:* ]] && exec < "${word#*:}"; done'
+    write_lines(spy, ["#!/bin/bash", finding, f'{copying} "${{@/#ark,o:*/ark:-}}"'])
     spy.chmod(0o755)
     shutil.rmtree(work / "decode", ignore_errors=True)
     decode = [*BRIDGE, "decode", *arguments, "--search=kaldi", "--nj=1", f"--out={work}/decode"]

@@ -79,6 +79,8 @@ def difference(ours: str, theirs: str) -> tuple[float, float]:
         error = np.abs(a - b) / np.maximum(np.abs(b), 1)
         largest = max(largest, float(error.max()))
         means.append(error.mean())
+    if not means:
+        raise RuntimeError(f"{ours} is empty")
     return largest, float(np.mean(means))
 
 

@@ -2,7 +2,7 @@
 
 import unicodedata
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Self
 
 from bridge.errors import InputError
@@ -18,6 +18,7 @@ _AFFIXES = (_CONTINUES, _IS_CONTINUED, _ENDS)
 _UNSPACED = ("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "BOPOMOFO", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
 
 
+@lru_cache(1 << 16)
 def is_unspaced(character: str) -> bool:
     """Whether a word may begin or end at this character with no mark."""
     return len(character) == 1 and unicodedata.name(character, "").startswith(_UNSPACED)

@@ -1,13 +1,16 @@
 """The ways to spell each word in tokens."""
 
+import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from bridge.ctc.alphabet import Alphabet, is_unspaced
 from bridge.errors import InputError
 from bridge.kaldi.text import read_lines, split_words
+
+_REMEMBERED_PIECES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -28,21 +31,21 @@ def spell(words: Iterable[str], alphabet: Alphabet) -> list[Spelling]:
     """
     longest = max(map(len, alphabet.index))
     start = alphabet.word_mark if alphabet.has_pieces else ""
-    spellings = []
+    spellings, columns = [], functools.lru_cache(_REMEMBERED_PIECES)(alphabet.columns)
     for word in words:
         for text in dict.fromkeys(start + form for form in (word, word.upper(), word.lower())):
-            if arcs := _cuts(text, alphabet, longest):
+            if arcs := _cuts(text, alphabet, longest, columns):
                 spellings.append(Spelling(word, text, arcs, len(text)))
                 break
     return spellings
 
 
-def _cuts(text: str, alphabet: Alphabet, longest: int) -> list[tuple[int, int, int]]:
+def _cuts(text: str, alphabet: Alphabet, longest: int, columns: Callable[..., list[int]]) -> list[tuple[int, int, int]]:
     """The arcs that cut `text` into tokens and can reach its end; none if it cannot be spelled."""
     arcs, leads_on = [], {len(text)}
     for start in reversed(range(len(text))):
-        for end in sorted(leads_on.intersection(range(start + 1, start + longest + 1))):
-            for column in alphabet.columns(text[start:end], is_first=start == 0, is_last=end == len(text)):
+        for end in filter(leads_on.__contains__, range(start + 1, start + longest + 1)):
+            for column in columns(text[start:end], is_first=start == 0, is_last=end == len(text)):
                 arcs.append((start, end, column))
                 leads_on.add(start)
     # A word in a script without spaces may go without its mark.
