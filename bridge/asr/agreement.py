@@ -18,9 +18,9 @@ def check_outputs(setup: DecodeSetup) -> None:
         tokens = setup.ctc.alphabet.tokens
         if len(tokens) != outputs:
             raise InputError(f"{setup.graph} was made for {len(tokens)} tokens, but {model} has {outputs} outputs")
-        for column, (ours, theirs) in enumerate(zip(tokens, description.tokens, strict=False)):
-            if ours != theirs:
-                raise InputError(f"token {column} is {ours!r} in {setup.graph}, but {theirs!r} in {model}")
+        if (column := setup.ctc.alphabet.first_difference(description.tokens)) is not None:
+            ours, theirs = tokens[column], description.tokens[column]
+            raise InputError(f"token {column} is {ours!r} in {setup.graph}, but {theirs!r} in {model}")
     if (pdfs := setup.pdf_count) != outputs:
         raise InputError(f"{setup.transition_model} has {pdfs} pdfs, but {model} has {outputs} outputs")
     if setup.counts:

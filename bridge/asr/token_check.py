@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 
 from bridge.asr.setup import DecodeSetup, ModelSetup
+from bridge.ctc.graph import CtcGraph
 from bridge.ctc.greedy import Greedy
 from bridge.errors import InputError, error_context
 from bridge.kaldi.objects import Array
@@ -15,8 +16,8 @@ SAMPLE_UTTERANCES = 8
 class TokenCheck:
     """The tests of one system. For one that has no CTC graph, `of` gives None."""
 
-    def __init__(self, setup: DecodeSetup, greedy: Greedy) -> None:
-        self._setup, self._greedy = setup, greedy
+    def __init__(self, setup: DecodeSetup, graph: CtcGraph) -> None:
+        self._folder, self._alphabet, self._greedy = setup.model_folder, graph.alphabet, Greedy(graph)
         network = setup.model_folder.network
         self._subject = f"the tokens of {setup.graph} do not fit {network} (or say --trust-tokens)"
 
@@ -24,7 +25,7 @@ class TokenCheck:
     def of(cls, setup: ModelSetup) -> "TokenCheck | None":
         """The tests, unless there is nothing to test or the user vouches for the tokens."""
         if isinstance(setup, DecodeSetup) and setup.ctc and not setup.trust_tokens:
-            return cls(setup, Greedy(setup.ctc))
+            return cls(setup, setup.ctc)
         return None
 
     def check_paths(self, paths: Iterable[Sequence[int]]) -> None:
@@ -35,13 +36,13 @@ class TokenCheck:
     def check_folder(self) -> None:
         """Refuse the tokens if the model's folder lists as many, but others."""
         listed: Sequence[str] = ()
-        if path := self._setup.model_folder.tokens:
+        if path := self._folder.tokens:
             with contextlib.suppress(InputError):  # a vocab.txt may be anything
                 listed = read_tokens(path)
-        if len(listed) == len(tokens := self._greedy.alphabet.tokens):
-            for column, (ours, theirs) in enumerate(zip(tokens, listed, strict=True)):
-                if ours != theirs:
-                    raise InputError(f"{self._subject}: token {column} is {ours!r}, but {theirs!r} in {path}")
+        tokens = self._alphabet.tokens
+        if len(listed) == len(tokens) and (column := self._alphabet.first_difference(listed)) is not None:
+            ours, theirs = tokens[column], listed[column]
+            raise InputError(f"{self._subject}: token {column} is {ours!r}, but {theirs!r} in {path}")
 
 
 def noting_path(scores: Iterable[Array], path: list[int]) -> Iterator[Array]:

@@ -1,6 +1,7 @@
 """What a CTC model's tokens mean."""
 
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Self
@@ -76,6 +77,11 @@ class Alphabet:
         }.get(mark, piece)
         forms = dict.fromkeys([token, piece] if is_unspaced(piece[0]) else [token])
         return [self.index[form] for form in forms if form in self.index and self.index[form] != self.separator]
+
+    def first_difference(self, others: Sequence[str]) -> int | None:
+        """The first column in which `others` has another token, as far as both lists go."""
+        pairs = enumerate(zip(self.tokens, others, strict=False))
+        return next((column for column, (ours, theirs) in pairs if ours != theirs), None)
 
     def letters(self, token: str) -> str:
         """A token without its affix."""

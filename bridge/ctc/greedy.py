@@ -19,7 +19,7 @@ class Greedy:
     """Greedy CTC decoding of paths, which are the best column of each frame."""
 
     def __init__(self, graph: CtcGraph) -> None:
-        self.alphabet, self._words = graph.alphabet, graph.words
+        self._alphabet, self._words = graph.alphabet, graph.words
         self._has_lexicon = graph.has_lexicon
         # Unknown words are given the case of the known ones, as `mkgraph` does the other way round.
         vocabulary = "".join(graph.words.values())
@@ -31,7 +31,7 @@ class Greedy:
 
     def words(self, path: Sequence[int]) -> list[tuple[str, list[range]]]:
         """Each word of `path`, with the frames of each of its tokens."""
-        alphabet, spans, end = self.alphabet, [], 0
+        alphabet, spans, end = self._alphabet, [], 0
         for column, run in itertools.groupby(path):
             start, end = end, end + len(list(run))
             if column not in (alphabet.blank, alphabet.separator):
@@ -44,7 +44,7 @@ class Greedy:
 
     def check(self, paths: Iterable[Sequence[int]]) -> None:
         """Refuse paths that show that the tokens or the blank are not the model's."""
-        paths, tokens, blank = list(paths), self.alphabet.tokens, self.alphabet.blank
+        paths, tokens, blank = list(paths), self._alphabet.tokens, self._alphabet.blank
         columns = Counter(column for path in paths for column in path)
         commonest, count = (columns.most_common(1) or [(blank, 0)])[0]
         if columns[blank] < _LEAST_BLANK_SHARE * columns.total() < count and columns.total() >= _ENOUGH_TOKENS:
@@ -62,16 +62,16 @@ class Greedy:
             )
 
     def _letters(self, group: Sequence[str]) -> str:
-        return "".join(map(self.alphabet.letters, group))
+        return "".join(map(self._alphabet.letters, group))
 
     def _word(self, group: Sequence[str]) -> str | None:
         text = " ".join(group) if self._has_lexicon else self._letters(group)
-        marked = self.alphabet.word_mark + text if is_unspaced(text[0]) else text
+        marked = self._alphabet.word_mark + text if is_unspaced(text[0]) else text
         return self._words.get(text) or self._words.get(marked)
 
     def _groups(self, path: Sequence[int]) -> list[list[str]]:
         """The tokens of each word."""
-        alphabet = self.alphabet
+        alphabet = self._alphabet
         tokens = [alphabet.tokens[column] for column, _ in itertools.groupby(path) if column != alphabet.blank]
         runs: list[list[str]] = [[]]
         for before, token in itertools.pairwise([" ", *tokens]):
