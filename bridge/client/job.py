@@ -38,6 +38,7 @@ class Job:
 
     def note_answer(self, model: pb.Model) -> None:
         """From the first answer on, keep to what gave it."""
+        # A job that chose by content keeps its own `info`, which has the subsampling of the client's folder.
         if model.id and not self.key.id:
             self.info, self.key = model, replace(self.key, files=f"the {model.name} that this job began with")
             self._on_change(model)

@@ -1,13 +1,14 @@
 """What `decode` takes from folders, and what it asks for instead of guessing."""
 
 import os
+import queue
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from bridge.api import BridgeError, Client, Options
+from bridge.api import BridgeError, Client, Options, Utterance
 from bridge.kaldi.text import read_map
 
 from support import (
@@ -94,6 +95,22 @@ def test_rows_do_not_depend_on_which_server_answers(chain):
                 client.model().compute(x)
         forward = [BRIDGE, "nnet-forward", f"--server={a.address}", "chain/final.mdl", write_table("ark:x", {"k": x})]
         assert len(outputs(*forward)["k"]) == 90
+
+
+def test_a_job_keeps_its_folders_subsampling_when_it_calls_again(chain):
+    Path("chain/frame_subsampling_factor").write_text("3")
+    shutil.copy("chain/final.mdl", "copy.mdl")
+    keys = queue.SimpleQueue()
+    with server("copy.mdl") as first, Client(first.address, wait=30) as client:
+        results = client.model("chain").forward(Utterance(key, np.zeros((90, 13))) for key in iter(keys.get, None))
+        keys.put("before")
+        assert len(next(results)[1]) == 30
+        first.kill()
+        first.wait()
+        with server("copy.mdl", listen=first.address):
+            keys.put("after")
+            keys.put(None)
+            assert [len(rows) for _, rows in results] == [30]
 
 
 @pytest.mark.parametrize(("offset", "needed"), [(-1, "--extra-left-context"), (1, "--extra-right-context")])
