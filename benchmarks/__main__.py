@@ -19,7 +19,7 @@ from benchmarks.suites import ROOT, Bench
 from bridge.engine.engine import Engine, EngineResources
 from bridge.kaldi.programs import use_kaldi
 from bridge.kaldi.text import write_lines
-from bridge.model.device import usable_cores
+from bridge.model.cores import usable_cores
 
 DECODE_SUITES = ("decodes", "network", "search", "memory", "served", "hour")
 AUDIO_SUITES = ("transcripts", "features", "live")

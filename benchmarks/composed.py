@@ -20,7 +20,8 @@ from bridge.features.front_end import FeatureOverrides, find_extractor
 from bridge.kaldi import programs
 from bridge.kaldi.options import to_arguments
 from bridge.kaldi.text import read_map, write_map
-from bridge.model.folder import HALVES, ModelFolder
+from bridge.model.folder import ModelFolder
+from bridge.model.layout import HALVES
 
 _HOUR_SECONDS = 3600
 

@@ -23,7 +23,7 @@ from bridge.importer.nnet3.reader import read_nnet3
 from bridge.kaldi import programs
 from bridge.kaldi.objects import open_object
 from bridge.kaldi.text import read_lines, read_map, write_lines, write_map
-from bridge.model.device import usable_cores
+from bridge.model.cores import usable_cores
 from bridge.model.folder import ModelFolder
 from bridge.model.import_options import ImportOptions
 

@@ -20,7 +20,7 @@ from bridge.features.front_end import FeatureOverrides, find_extractor, find_fro
 from bridge.kaldi import programs
 from bridge.kaldi.options import to_arguments
 from bridge.kaldi.text import read_map, write_lines, write_map
-from bridge.model.device import usable_cores
+from bridge.model.cores import usable_cores
 from bridge.model.folder import ModelFolder
 
 # Live streams are measured with the cores about this busy. The costs are rough, in CPU seconds for one of audio.

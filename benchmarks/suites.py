@@ -13,7 +13,7 @@ from benchmarks.report import Row
 from benchmarks.workloads import BRIDGE, PERIOD, Workload
 from bridge.kaldi import programs
 from bridge.kaldi.text import read_lines, write_lines
-from bridge.model.device import usable_cores
+from bridge.model.cores import usable_cores
 
 ROOT = Path(__file__).parents[1]
 _SINK = "ark:- | cat > /dev/null"

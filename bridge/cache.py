@@ -73,7 +73,10 @@ def _code_digest(pattern: str) -> str:
 def _locked(path: Path) -> Iterator[None]:
     with path.open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+        try:
+            yield
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)  # closing would not do if the process has forked meanwhile
 
 
 def _cached(name: str, suffix: str, build: Callable[[], Content], load: Callable[[Path], Content]) -> Content:

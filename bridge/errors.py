@@ -12,6 +12,18 @@ class InputError(BridgeError):
     """An option, a file or an utterance is not what was expected."""
 
 
+class UnknownSettingError(InputError):
+    """A sound model cannot recognise speech, since its folder does not say how, or asks for what is not built."""
+
+
+class CannotStreamError(InputError):
+    """A model can recognise whole recordings, but no live stream."""
+
+
+class NoPathError(InputError):
+    """Every path of a graph ended before the speech did."""
+
+
 class UnknownOptionError(InputError):
     """A command with one of Kaldi's names was given an option that it lacks."""
 

@@ -12,7 +12,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from bridge.errors import error_context
+from bridge.errors import InputError, error_context
+
+_LFS_POINTER = b"version https://git-lfs."
 
 _unfinished: set[Path] = set()
 
@@ -92,6 +94,23 @@ def _staged(path: Path, name: str, mode: int) -> Iterator[io.FileIO]:
         _unfinished.discard(partial)
 
 
+def refuse_stand_in(file: IO[bytes]) -> None:
+    """Refuse the few lines that git leaves in place of a large file that it has not downloaded."""
+    if file.seekable() and os.pread(file.fileno(), len(_LFS_POINTER), 0) == _LFS_POINTER:
+        raise InputError("it is a Git LFS pointer, not the file itself: run `git lfs pull`, or download the file")
+
+
 def open_bytes(path: Path) -> IO[bytes]:
     """Open a file to read. `-` is stdin, which closing it leaves open."""
     return open(0, "rb", closefd=False) if str(path) == "-" else path.open("rb")
+
+
+@contextlib.contextmanager
+def open_seekable(path: Path) -> Iterator[IO[bytes]]:
+    """Like `open_bytes`. A pipe, or what is left of a file that has been partly read, goes to a file with no name."""
+    with open_bytes(path) as file, contextlib.ExitStack() as stack:
+        if not file.seekable() or file.tell():
+            shutil.copyfileobj(file, copy := stack.enter_context(tempfile.TemporaryFile()))
+            yield copy
+        else:
+            yield file

@@ -9,11 +9,13 @@ import re
 import shlex
 import stat
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from bridge.errors import InputError, error_context
+from bridge.forward.request import Output
 from bridge.kaldi.objects import Array
 from bridge.kaldi.readers import view_matrices
 from bridge.kaldi.specifiers import is_rspecifier, parse_rspecifier, parse_wspecifier, split_offset, split_range
@@ -41,6 +43,8 @@ class OutputGuard:
             if identity := _identity(file):
                 self._existing[identity] = file
         self._identity = functools.cache(_identity)  # most entries of an scp share a few archives
+        self._suspects: list[str] = []
+        self._watches_result = False
 
     def protect(self, *inputs: Name) -> None:
         """Refuse an output that is one of `inputs`, or that a pipe among them names or an scp points into."""
@@ -50,16 +54,39 @@ class OutputGuard:
             elif name:
                 self._check(name, 0)
 
-    def protect_source(self, table: Iterable[tuple[str, Array]]) -> Iterator[tuple[str, Array]]:
-        """Pass `table` on, unless an output begins with the same record: a pipe need not say what it reads."""
+    def protect_source(self, rspecifier: str, table: Iterable[tuple[str, Array]]) -> Iterator[tuple[str, Array]]:
+        """Pass on `table`, which is read from `rspecifier`. A pipe need not say what it reads.
+
+        So an output that begins with the same record may be the input, and nothing may change it.
+        """
         records = iter(table)
         for key, matrix in records:
-            for file in self._existing.values():
-                if _begins_with(file, key, matrix):
-                    raise _overwrite(file)
+            if not _is_plain_archive(rspecifier):
+                self._suspects = [file for file in self._existing.values() if _begins_with(file, key, matrix)]
+            if self._suspects and not self._watches_result:
+                raise _overwrite(self._suspects[0])
             yield key, matrix
             break
         yield from records
+
+    def protect_result(self, results: Iterable[Output]) -> Iterator[Output]:
+        """Pass on a command's `results`, unless they differ from an output file that may be the input.
+
+        A model that changes nothing, run twice, finds such a file too. Writing the same again loses nothing.
+        """
+        self._watches_result = True
+        with contextlib.ExitStack() as stack:
+            old = None
+            for result in results:
+                if self._suspects:
+                    old = old or stack.enter_context(contextlib.closing(view_matrices(f"ark:{self._suspects[0]}")))
+                    (key, before), matrix = next(old, ("", np.empty(0))), result.whole()
+                    if key != result.key or before.shape != matrix.shape or not np.allclose(before, matrix, 1e-5, 0):
+                        raise _overwrite(self._suspects[0])
+                    result = replace(result, blocks=iter([matrix]))
+                yield result
+            if old and next(old, None):
+                raise _overwrite(self._suspects[0])
 
     def _check(self, name: str, depth: int) -> None:
         """Refuse an output that `name` reads.
@@ -103,6 +130,11 @@ def require_table(rspecifier: str) -> None:
     name = parse_rspecifier(rspecifier).rxfilename
     if is_file_name(name) and not os.path.exists(split_offset(name)[0]):
         raise InputError(f"{name}: No such file or directory")
+
+
+def _is_plain_archive(rspecifier: str) -> bool:
+    spec = parse_rspecifier(rspecifier)
+    return not spec.is_script and os.path.isfile(split_offset(spec.rxfilename)[0]) and is_file_name(spec.rxfilename)
 
 
 def _overwrite(file: str) -> InputError:

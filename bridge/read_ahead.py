@@ -45,6 +45,11 @@ class ReadAhead(Generic[T]):
                 raise self._failure
             return self._held[0] if self._held else None
 
+    def wait(self, seconds: float) -> bool:
+        """Whether `oldest` is ready to answer within that time."""
+        with self._changed:
+            return bool(self._changed.wait_for(lambda: self._held or self._has_ended, seconds))
+
     def drop_oldest(self) -> None:
         """Drop the oldest item, which makes room to read more."""
         with self._changed:

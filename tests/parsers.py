@@ -171,7 +171,7 @@ def graphs():
         with open_object("final.mdl") as reader:
             transitions = TransitionModel.read(reader)
         with contextlib.ExitStack() as stack:
-            whole = load_graph(InputFile("HCLG.fst", stack), transitions)
+            whole = load_graph(InputFile("HCLG.fst", stack), transitions).graph
             for graph in (whole, load_halves(HalfFiles.open(FILES, stack), transitions)[0]):
                 (searcher := BeamSearch(transitions, options := SearchOptions(), is_frugal=True)).start(graph)
                 searcher.advance(random_scores(np.random.default_rng(0), 5))

@@ -6,6 +6,7 @@ from bridge.asr.setup import DecodeSetup
 from bridge.errors import InputError
 from bridge.kaldi.objects import open_object
 from bridge.kaldi.text import read_lines, split_words
+from bridge.model.layout import VOSK, VOSK_FLAT
 
 
 def check_outputs(setup: DecodeSetup) -> None:
@@ -38,7 +39,8 @@ def _check_phones(setup: DecodeSetup) -> None:
     def phones(path: Path) -> set[tuple[str, ...]]:
         return {tuple(split_words(line)) for _, line in read_lines(path) if not line.startswith("#")}
 
-    if setup.ctc or not (theirs := setup.graph / "phones.txt").exists():
+    is_vosks_own = setup.model_folder.layout in (VOSK, VOSK_FLAT) and setup.graph == setup.model_folder.graph
+    if setup.ctc or is_vosks_own or not (theirs := setup.graph / "phones.txt").exists():
         return
     for ours in (folder / "phones.txt" for folder in (setup.model_folder.path, setup.transition_model.parent)):
         if ours.exists() and phones(ours) != phones(theirs):

@@ -2,8 +2,8 @@
 
 import copy
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from enum import Enum
 from typing import NamedTuple, Self
@@ -17,7 +17,7 @@ from bridge.asr.setup import DecodeSetup, ModelSetup
 from bridge.ctc.alphabet import Alphabet
 from bridge.ctc.graph import CtcGraph
 from bridge.ctc.greedy import Greedy
-from bridge.errors import InputError, error_context
+from bridge.errors import InputError, NoPathError, error_context
 from bridge.forward.phrases import check_phrases
 from bridge.kaldi.objects import Array, open_object
 from bridge.kaldi.tokens import read_tokens
@@ -76,29 +76,45 @@ class GraphDecoder:
         # A search's memory serves the next one, since fresh pages cost a twentieth of a short stream's time.
         self._spare: dict[_SearchKind, deque[BeamSearch]] = {kind: deque(maxlen=_MOST_SPARE) for kind in _SearchKind}
         self._blank = setup.ctc.alphabet.blank if setup.ctc else None
+        self.longest_phrase = 0
+        """In words; 0 if it has no list of phrases."""
 
     def with_phrases(self, phrases: Iterable[str] | None) -> Self:
         """One that hears only these phrases, and the unknown word; for None, this one."""
         if phrases is None:
             return self
         decoder = copy.copy(self)
-        decoder._graph, decoder._word, decoder.aligner = self._graphs.for_phrases(check_phrases(phrases))
-        decoder._rescorer = None
+        decoder._graph, decoder._word, decoder.aligner = self._graphs.for_phrases(listed := check_phrases(phrases))
+        decoder._rescorer, decoder.longest_phrase = None, max(phrase.count(" ") + 1 for phrase in listed)
         return decoder
 
     def silent_frames(self, scores: Iterable[Array]) -> Array | None:
         """For each frame, whether a rough search puts it between words. None if that cannot be told."""
-        with self._search(scores, _SearchKind.ROUGH) as search:
-            if not (self.aligner and search.has_tokens):
-                return None
-            return self.aligner.is_silence(search.best_path(use_finals=False).alignment)
+        search = self._start(_SearchKind.ROUGH)
+        for block in scores:
+            search.advance(block)
+        alignment = search.best_path(use_finals=False).alignment if search.has_tokens else None
+        self._spare[_SearchKind.ROUGH].append(search)
+        return self.aligner.is_silence(alignment) if self.aligner and alignment is not None else None
 
     def words(self, scores: Iterable[Array]) -> list[FrameWord]:
         """Without an aligner, each word spans the whole segment."""
-        with self._search(scores, _SearchKind.FULL) as search:
-            if not search.has_tokens:
-                raise InputError("no path of the graph is as long as the speech")
-            return self.final_words(search)
+        return self.end(self.extend(None, scores))
+
+    def extend(self, search: BeamSearch | None, scores: Iterable[Array]) -> BeamSearch:
+        """Search `scores`, going on from what an earlier call gave, if anything."""
+        search = search or self._start(_SearchKind.FULL)
+        for block in scores:
+            search.advance(block)
+        if not search.has_tokens:
+            raise NoPathError("no path of the graph is as long as the speech")
+        return search
+
+    def end(self, search: BeamSearch) -> list[FrameWord]:
+        """The words of what `extend` gave, which is then spent."""
+        words = self.final_words(search)
+        self._spare[_SearchKind.FULL].append(search)
+        return words
 
     def start_live(self) -> BeamSearch:
         """A search of a stream's own, at the start of an utterance."""
@@ -167,15 +183,6 @@ class GraphDecoder:
             search = BeamSearch(self._transitions, options, is_frugal=kind is _SearchKind.LIVE)
         self.restart(search)
         return search
-
-    @contextmanager
-    def _search(self, scores: Iterable[Array], kind: _SearchKind) -> Iterator[BeamSearch]:
-        """A search that has been through `scores`."""
-        search = self._start(kind)
-        for block in scores:
-            search.advance(block)
-        yield search
-        self._spare[kind].append(search)
 
 
 class GreedyDecoder:

@@ -7,14 +7,15 @@ from pathlib import Path
 from bridge.asr.agreement import check_outputs
 from bridge.asr.setup import DecodeSetup, ModelSetup, default_beams
 from bridge.ctc.graph import CtcGraph
-from bridge.errors import InputError
+from bridge.errors import InputError, UnknownSettingError
 from bridge.features.front_end import FeatureOverrides
 from bridge.importer.prepare import prepare
 from bridge.kaldi.objects import open_object
 from bridge.kaldi.options import flag_of
 from bridge.kaldi.transition_model import TransitionModel
 from bridge.model.description import Description
-from bridge.model.folder import HALVES, ModelFolder, has_only_halves
+from bridge.model.folder import ModelFolder, has_only_halves
+from bridge.model.layout import HALVES
 from bridge.model.source import ModelSource
 from bridge.search.options import choose_search
 
@@ -67,20 +68,20 @@ def find_setup(model_folder: ModelFolder, source: ModelSource, overrides: Decode
         transitions = TransitionModel.read(reader)
 
     # For a network that is kept elsewhere, the transition model's folder still knows the graph's frame rate.
-    home = replace(model_folder, path=transition_model.parent)
+    home = replace(model_folder, path=ModelFolder.find(transition_model).path)
     factor = overrides.frame_subsampling_factor or model_folder.subsampling or home.subsampling
     description = _describe(source, factor, overrides)
     is_nnet3 = description.origin == "nnet3"
     may_be_chain = transitions.has_loop_pdfs or (is_nnet3 and not description.priors)
     if may_be_chain and not factor and description.subsampling == 1:
-        raise InputError(
+        raise UnknownSettingError(
             f"{model_folder.network} looks like a chain model, but {model_folder.path} records no subsampling, "
             "in frame_subsampling_factor or conf/model.conf: give --frame-subsampling-factor, which is 3 for most"
         )
     counts = None if is_nnet3 else chosen_file(overrides.class_frame_counts, None if ctc else model_folder.counts)
     if not (is_nnet3 or ctc or counts) and overrides.class_frame_counts is None:
         if description.origin == "nnet1" or (home.counts and not overrides.srcdir):
-            raise InputError(
+            raise UnknownSettingError(
                 f"{model_folder.path}: expected ali_train_pdf.counts, for the priors: "
                 "see --srcdir, or --class-frame-counts, which may be empty"
             )
@@ -162,7 +163,7 @@ def _chunks(description: Description, overrides: DecodeOverrides, model_folder: 
         "extra_right_context": chunking.sees_end,
     }
     if missing := [flag_of(name) for name in needs if needs[name] and name not in overrides.chunks]:
-        raise InputError(
+        raise UnknownSettingError(
             f"{model_folder.network} is recurrent, so its chunks change the result: "
             f"give its recipe's {', '.join(missing)}"
         )
@@ -174,14 +175,14 @@ def _refuse_unknown_cmvn(setup: DecodeSetup, at_home: DecodeSetup) -> None:
 
     Only with deltas does the number of columns tell whether the features need the other folder's steps.
     """
-    says_nothing = not setup.model_folder.file("cmvn_opts", "delta_opts", "online_cmvn", "online_cmvn_opts")
+    says_nothing = not setup.model_folder.recipe_file("cmvn_opts", "delta_opts", "online_cmvn", "online_cmvn_opts")
     if (
         says_nothing
         and not setup.online_cmvn
         and (at_home.cmvn is not None or at_home.online_cmvn)
         and not at_home.options("delta_opts")
     ):
-        raise InputError(
+        raise UnknownSettingError(
             f"{at_home.model_folder.path} asks for CMVN, but the model is in another folder: "
             f"say --srcdir {at_home.model_folder.path} to apply it, or --srcdir {setup.model_folder.path} not to"
         )

@@ -4,6 +4,7 @@ import functools
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from pathlib import Path
 from typing import NamedTuple
 
 from bridge.asr.phrases import UNKNOWN_ID, phrase_grammar, unknown_word
@@ -11,10 +12,12 @@ from bridge.asr.setup import DecodeSetup
 from bridge.asr.word_times import WordAligner
 from bridge.errors import InputError
 from bridge.forward.phrases import Phrases
-from bridge.kaldi.symbols import Symbols
+from bridge.kaldi.fst import read_own_words
+from bridge.kaldi.objects import Array, ObjectReader
+from bridge.kaldi.symbols import Symbols, SymbolTable
 from bridge.kaldi.transition_model import TransitionModel
-from bridge.model.folder import HALVES
 from bridge.model.input_file import InputFile
+from bridge.model.layout import HALVES
 from bridge.search.graph import Graph
 from bridge.search.graph_files import GrammarFile, HalfFiles, load_grammar, load_graph, load_halves
 from bridge.search.halves import Halves
@@ -42,8 +45,11 @@ class Graphs:
             halves, _, symbols = self._halves()
             self.own = WordGraph(halves, symbols.word, aligner)
         else:
-            word = read_words(setup).word
-            self.own = WordGraph(load_graph(InputFile(setup.graph_files[0], stack), transitions), word, aligner)
+            graph, word_ids, table = load_graph(InputFile(setup.graph_files[0], stack), transitions)
+            symbols = _words(setup.graph_files[0], table, word_ids)
+            self.own = WordGraph(graph, symbols.word, aligner)
+            if aligner:
+                aligner.require_words(word_ids)
         self.for_phrases = functools.lru_cache(_KEPT_PHRASE_LISTS)(self._for_phrases)
 
     def _for_phrases(self, phrases: Phrases) -> WordGraph:
@@ -64,18 +70,23 @@ class Graphs:
         with self._loading:
             if not self._loaded:
                 halves, file = load_halves(self._files, self._transitions)
-                self._loaded = halves, file, _grammar_words(self._setup, file)
+                self._loaded = halves, file, _words(self._setup.halves[1], file.words, file.vocabulary.words)
         return self._loaded
 
 
 def read_words(setup: DecodeSetup) -> Symbols:
     """The words of the folder's own graph."""
-    if not setup.is_composed:
-        return Symbols.read(setup.graph / "words.txt")
     with ExitStack() as stack:
-        return _grammar_words(setup, load_grammar(InputFile(setup.halves[1], stack)))
+        if setup.is_composed:
+            file = load_grammar(InputFile(setup.halves[1], stack))
+            return _words(setup.halves[1], file.words, file.vocabulary.words)
+        with InputFile(setup.graph_files[0], stack).reading() as stream:
+            table = read_own_words(ObjectReader(stream))
+    return _words(setup.graph_files[0], table, table.ids)
 
 
-def _grammar_words(setup: DecodeSetup, file: GrammarFile) -> Symbols:
-    """As in Vosk, a table inside the grammar comes first: words.txt may be from before the words were renumbered."""
-    return Symbols(setup.halves[1], file.words) if len(file.words.ids) else Symbols.read(setup.graph / "words.txt")
+def _words(fst: Path, table: SymbolTable, needed: Array) -> Symbols:
+    """As in Vosk, a table inside the FST comes first: words.txt may be from before the words were renumbered."""
+    symbols = Symbols(fst, table) if len(table.ids) else Symbols.read(fst.with_name("words.txt"))
+    symbols.require(needed)
+    return symbols

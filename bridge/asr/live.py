@@ -12,9 +12,10 @@ from bridge.asr.decoders import FrameWord, GraphDecoder
 from bridge.asr.endpoint import Endpoints
 from bridge.asr.live_input import InputStep, LiveInput, live_spectrum
 from bridge.asr.transcriber import SILENCE_WEIGHT, Transcriber, timed
+from bridge.audio.packets import Pause
+from bridge.audio.resampler import Resampler
 from bridge.engine.live_network import live_network
-from bridge.errors import InputError, error_context
-from bridge.features.audio import Resampler
+from bridge.errors import CannotStreamError, InputError, error_context
 from bridge.forward.profile import Profile
 from bridge.forward.transcript import Transcript
 from bridge.kaldi.objects import Array
@@ -30,11 +31,13 @@ class LiveSystem:
     def __init__(self, transcriber: Transcriber) -> None:
         """A system that cannot stream is refused with the reason."""
         setup, self.input = transcriber.setup, transcriber.input
-        with error_context(f"{setup.model_folder.network} cannot take a live stream"):
+        try:
             self.network = live_network(transcriber.model, transcriber.options, setup.description.subsampling)
             live_spectrum(self.input)
             if not (isinstance(transcriber.decoder, GraphDecoder) and transcriber.has_word_times):
                 raise InputError("it needs a graph with word_boundary.int or align_lexicon.int")
+        except InputError as error:
+            raise CannotStreamError(f"{setup.model_folder.network} cannot take a live stream: {error}") from None
         self.decoder = transcriber.decoder
         self.frame_seconds = transcriber.frame_seconds
         with error_context(str(setup.model_folder.path)):
@@ -45,6 +48,8 @@ class LiveSystem:
         """One that shares all of this, but hears only these phrases, unless they are None."""
         system = copy.copy(self)
         system.decoder = self.decoder.with_phrases(phrases)
+        if words := system.decoder.longest_phrase:
+            system.endpoints = self.endpoints.for_phrases(words)
         return system
 
 
@@ -53,14 +58,20 @@ class LiveStream:
 
     def __init__(self, system: LiveSystem, rate: int, endpoint_options: Mapping[str, object]) -> None:
         self._system, self._endpoints = system, system.endpoints.with_options(endpoint_options)
-        self._resampler = Resampler(rate, system.input.rate)
         self._rate, self._bytes, self._samples = rate, bytearray(), 0
         self._input = LiveInput(system.input, system.network.step_frames)
         self.profile = Profile()
-        self._network = system.network.start(self.profile)
-        self._search = system.decoder.start_live()
-        self._first_frame = self._weighted_frames = 0
         self._partial: list[str] = []
+        self.speech_seconds = 0.0
+        """The audio so far in which the search was following speech, not a pause."""
+        self._begin()
+        self._search = system.decoder.start_live()
+
+    def _begin(self) -> None:
+        """Make ready for audio that does not go on from any before it."""
+        self._resampler = Resampler(self._rate, self._system.input.rate)
+        self._network = self._system.network.start(self.profile)
+        self._origin, self._first_frame, self._weighted_frames = self.seconds, 0, 0
 
     @property
     def seconds(self) -> float:
@@ -70,10 +81,20 @@ class LiveStream:
     @property
     def settled_seconds(self) -> float:
         """Where the current utterance begins. All before it is in final results."""
-        return min(self._input.skipped_seconds + self._first_frame * self._system.frame_seconds, self.seconds)
+        start = self._origin + self._input.skipped_seconds
+        return min(start + self._first_frame * self._system.frame_seconds, self.seconds)
 
-    def push(self, pcm: bytes) -> Iterator[Transcript]:
-        """The results that more 16-bit little-endian samples give. A packet may end within a sample."""
+    def push(self, pcm: bytes | Pause) -> Iterator[Transcript]:
+        """The results that more 16-bit little-endian samples give. A packet may end within a sample.
+
+        A pause ends the utterance. What is known of the speaker stays, and times go on from the last sample.
+        """
+        if pcm is Pause.PAUSE:
+            if self.seconds > self._origin:
+                yield from self.finish()
+                self._input.restart()
+                self._begin()
+            return
         self._bytes += pcm
         block = self._rate // _BLOCKS_A_SECOND * 2
         while size := min(len(self._bytes) // block, _BLOCKS_A_SECOND) * block:
@@ -109,6 +130,8 @@ class LiveStream:
             path = search.best_path(use_finals=False)
             is_silent = system.decoder.is_silence(path.alignment, self._endpoints.silence_phones)
             trailing = int(np.append(is_silent[::-1], False).argmin()) * system.frame_seconds
+            searched = sum(map(len, scores))
+            self.speech_seconds += searched * system.frame_seconds * (not is_silent[-searched:].all())
             has_ended = self._endpoints.is_reached(search.frames * system.frame_seconds, trailing, search.relative_cost)
             self._weigh(is_silent if has_ended else is_silent[: -round(_UNSETTLED_SECONDS / system.frame_seconds)])
             if has_ended:
@@ -140,7 +163,7 @@ class LiveStream:
 
 
 def live_results(
-    system: LiveSystem, packets: Iterable[bytes], rate: int, endpoint_options: Mapping[str, object]
+    system: LiveSystem, packets: Iterable[bytes | Pause], rate: int, endpoint_options: Mapping[str, object]
 ) -> Iterator[Transcript]:
     """The results of a stream, each as soon as the packets that give it have been read."""
     with closing(LiveStream(system, rate, endpoint_options)) as stream:

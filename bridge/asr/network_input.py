@@ -9,6 +9,8 @@ from bridge.features.context import add_deltas
 from bridge.features.front_end import find_front_end, load_extractor
 from bridge.features.ivector import SpeakerIvectors
 from bridge.features.options import CmvnOptions, DeltaOptions
+from bridge.features.pauses import PauseFinder
+from bridge.importer.nnet1.network import first_column_scale
 from bridge.kaldi.cmvn import read_cmvn_stats
 from bridge.kaldi.objects import Array
 from bridge.kaldi.options import parse_arguments
@@ -23,6 +25,7 @@ class NetworkInput:
         self.rate = self.front_end.spectrum.rate if self.front_end else description.sample_rate
         self.shift = self.front_end.spectrum.shift if self.front_end else 1
         """The samples for each row of the input."""
+        self.channel = self.front_end.channel if self.front_end else None
         self.extractor = None
         online_words, stats = setup.online_cmvn or ([], None)
         with error_context(f"the CMVN or delta options of {folder.path}"):
@@ -35,6 +38,10 @@ class NetworkInput:
         dim, origin = self.front_end.dim, " with ".join(map(str, self.front_end.files)) or "its front end"
         if self._global_stats is not None and (columns := self._global_stats.shape[1] - 1) != dim:
             raise InputError(f"{stats} is for features of {columns} columns, but {origin} gives {dim}")
+        if stats and self._global_stats is not None:
+            self.front_end.check_statistics(self._global_stats, stats)
+        if setup.transform and (scale := first_column_scale(setup.transform)):
+            self.front_end.check_first_column(None, 1 / abs(scale), setup.transform)
         dim = self.finish(np.zeros((1, dim), np.float32), self.normalisers()).shape[1]
         if description.input_dim not in (0, dim):
             raise InputError(f"{origin} gives {dim} columns, but {folder.network} takes {description.input_dim}")
@@ -63,8 +70,12 @@ class NetworkInput:
         """The statistics of a new speaker, if the network takes i-vectors."""
         return SpeakerIvectors(self.extractor) if self.extractor else None
 
-    def finish(self, features: Array, normalisers: list[SpeakerCmvn]) -> Array:
-        """The network's input for a speaker's next `features`."""
+    def pause_finder(self) -> PauseFinder | None:
+        """One for a new speaker, if there are statistics that pauses would spoil."""
+        return PauseFinder(self.rate, self.shift) if self.normalisers() else None
+
+    def finish(self, features: Array, normalisers: list[SpeakerCmvn], counts: Array | None = None) -> Array:
+        """The network's input for a speaker's next `features`, of which `counts` marks the speech."""
         for normaliser in normalisers:
-            features = normaliser.apply(features)
+            features = normaliser.apply(features, counts)
         return add_deltas(features, self.deltas) if self.deltas else features

@@ -12,12 +12,15 @@ from numpy.typing import ArrayLike
 
 from bridge.asr.discovery import DecodeOverrides
 from bridge.asr.live import LiveSystem, live_results
-from bridge.asr.transcriber import Recording, Transcriber, transcribe_audio
+from bridge.asr.recording import transcribe_blocks, transcribe_file
+from bridge.asr.transcriber import Transcriber
+from bridge.audio.packets import Packet, as_pcm
+from bridge.audio.samples import as_channels, as_float, check_rate
 from bridge.engine.engine import EngineResources
 from bridge.errors import InputError, error_context
 from bridge.features.front_end import FeatureOverrides
-from bridge.forward.packets import Packet, as_channels, as_pcm, mixed
-from bridge.forward.transcript import Transcript
+from bridge.forks import PerProcess
+from bridge.forward.transcript import FileRequest, Transcript
 from bridge.model.device import Precision
 
 FileName = str | PathLike[str]
@@ -25,10 +28,19 @@ FileName = str | PathLike[str]
 _BLOCK_SAMPLES = 1 << 16
 
 
+class _Loaded:
+    def __init__(self, model: Path, overrides: DecodeOverrides, resources: EngineResources, stack: ExitStack) -> None:
+        self.transcriber = Transcriber.open(model, overrides, resources, stack)
+
+    @functools.cached_property
+    def live(self) -> LiveSystem:
+        return LiveSystem(self.transcriber)
+
+
 class Recognizer:
     """A model in this process that turns audio into words, as `kaldi-bridge transcribe` does.
 
-    Any number of threads may use one at once. The arguments are that command's options.
+    Any number of threads may use one at once, and so may a forked child. The arguments are that command's options.
     """
 
     def __init__(
@@ -54,10 +66,10 @@ class Recognizer:
             features=FeatureOverrides(_path(mfcc_config), _path(fbank_config), _path(ivector_extractor)),
             trust_tokens=trust_tokens,
         )
-        with ExitStack() as stack:
-            resources = EngineResources(device, threads, precision=precision)
-            self._transcriber = Transcriber.open(Path(model), overrides, resources, stack)
-            self._close = weakref.finalize(self, stack.pop_all().close)
+        resources = EngineResources(device, threads, precision=precision)
+        load = functools.partial(_Loaded, Path(model).absolute(), overrides, resources)
+        self._loaded = PerProcess(load, "the recognizer")
+        weakref.finalize(self, self._loaded.close)
 
     def transcribe(
         self, audio: FileName | ArrayLike, sample_rate: int | None = None, *, phrases: Iterable[str] | None = None
@@ -67,17 +79,17 @@ class Recognizer:
         An array is [samples] or [samples, channels], of int16, or of floats between -1 and 1. With `phrases`, any
         other speech comes out as the unknown word.
         """
-        self._require_open()
-        transcriber = self._transcriber.with_phrases(phrases)
+        transcriber = self._loaded.get().transcriber.with_phrases(phrases)
         if isinstance(audio, str | PathLike):
             with error_context(str(audio)):
-                return transcribe_audio(transcriber, Path(audio), split_channels=False)[0]
+                return transcribe_file(transcriber, Path(audio), FileRequest())[0]
         if not sample_rate:
             raise InputError("expected the sample_rate of an array")
-        samples, recording = as_channels(audio), Recording(transcriber, sample_rate)
-        for start in range(0, len(samples), _BLOCK_SAMPLES):
-            recording.push(mixed(samples[start : start + _BLOCK_SAMPLES]))
-        return recording.finish()
+        check_rate(sample_rate)
+        samples = as_channels(audio)
+        starts = range(0, len(samples), _BLOCK_SAMPLES)
+        blocks = ((as_float(samples[start : start + _BLOCK_SAMPLES]), sample_rate) for start in starts)
+        return transcribe_blocks(transcriber, blocks, split_channels=False)[0]
 
     def stream(
         self,
@@ -91,20 +103,12 @@ class Recognizer:
 
         A packet is an array, or bytes of 16-bit mono samples. `endpoint` changes Kaldi's rules, by their option names.
         """
-        self._require_open()
-        yield from live_results(self._live.with_phrases(phrases), as_pcm(packets), sample_rate, endpoint or {})
-
-    @functools.cached_property
-    def _live(self) -> LiveSystem:
-        return LiveSystem(self._transcriber)
-
-    def _require_open(self) -> None:
-        if not self._close.alive:
-            raise InputError("the recognizer is closed")
+        system = self._loaded.get().live.with_phrases(phrases)
+        yield from live_results(system, as_pcm(packets, sample_rate), sample_rate, endpoint or {})
 
     def close(self) -> None:
         """Release the model."""
-        self._close()
+        self._loaded.close()
 
     def __enter__(self) -> Self:
         return self
@@ -114,4 +118,4 @@ class Recognizer:
 
 
 def _path(name: FileName | None) -> Path | None:
-    return None if name is None else Path(name)
+    return None if name is None else Path(name).absolute()

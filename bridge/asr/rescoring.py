@@ -2,17 +2,23 @@
 
 import contextlib
 import io
+import logging
+import os
+import signal
 import subprocess
 import threading
+from subprocess import PIPE
 from typing import cast
 
-from bridge.errors import BridgeError, error_context
+from bridge.errors import InputError, error_context
 from bridge.kaldi import programs
 from bridge.kaldi.programs import Command, pipeline
 from bridge.model.folder import Rescoring
 from bridge.search.lattice import Lattice
 from bridge.search.lattice_format import encode_lattice
 from bridge.search.lattice_reader import LatticeReader
+
+log = logging.getLogger(__name__)
 
 _KEY = "segment"
 # As in Vosk, a recurrent model takes half of the n-gram model's share, on the best few thousand arcs.
@@ -47,38 +53,58 @@ class Rescorer:
     def __init__(self, rescoring: Rescoring) -> None:
         self._name = f"{rescoring.rnnlm[0]} and {rescoring.new}" if rescoring.rnnlm else str(rescoring.new)
         with error_context(self._name):
-            command = ["bash", "-c", pipeline(*rescoring_commands(rescoring, acoustic_scale=1))]
-        # The programs end when their input does. Their log shares the output, since they may answer with either.
-        self._process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, process_group=0
-        )
-        self._input = cast(io.BufferedWriter, self._process.stdin)
-        self._reader = LatticeReader(cast(io.BufferedReader, self._process.stdout))
+            commands = rescoring_commands(rescoring, acoustic_scale=1)
+        # When one program ends it takes the others with it, or they would wait for each other.
+        self._script = " | ".join(f"{{ {pipeline(command)}; kill -KILL 0; }}" for command in commands)
         self._turn = threading.Lock()
+        self._start()
 
     def rescore(self, lattice: Lattice) -> Lattice:
-        """The lattice with the larger models' costs."""
-        encoded, log = encode_lattice(lattice, compact=True, binary=True), []
+        """The lattice with the larger models' costs. If they allow none of its paths, it keeps the graph's own."""
+        encoded = encode_lattice(lattice, compact=True, binary=True)
+        request = b"".join([_KEY.encode(), b" ", encoded.head, *encoded.parts])
         with self._turn:
-            with contextlib.suppress(BrokenPipeError, ValueError):  # the programs have ended, and their log says why
-                self._input.write(b"".join([_KEY.encode(), b" ", encoded.head, *encoded.parts]))
-                self._input.flush()
-            while (word := self._reader.text_until(b" ")) is not None:
-                if word == _KEY:
-                    return self._reader.lattice()
-                log.append(line := word + " " + (self._reader.text_until(b"\n") or ""))
-                if any(message in line for message in _NO_PATH):
-                    raise BridgeError(f"rescoring with {self._name} leaves no path: expected the graph's own words")
-                if not line.startswith(("LOG", "WARNING")):
-                    self._end_input()
-        raise BridgeError(f"rescoring with {self._name} failed: {programs.first_error(chr(10).join(log))}")
+            try:
+                rescored = self._ask(request)
+            except InputError:  # a program may have been killed, for want of memory perhaps
+                self._stop()
+                self._start()
+                with error_context(f"rescoring with {self._name} failed"):
+                    rescored = self._ask(request)
+        if rescored is None:
+            log.warning("Keeping a segment's first-pass words, since rescoring with %s leaves it no path", self._name)
+        return rescored or lattice
 
     def close(self) -> None:
         """End the programs."""
-        self._end_input()
-        with self._process:
-            pass
+        self._stop()
 
-    def _end_input(self) -> None:
-        with contextlib.suppress(BrokenPipeError):
-            self._input.close()
+    def _ask(self, request: bytes) -> Lattice | None:
+        messages = []
+        with contextlib.suppress(BrokenPipeError, ValueError):  # the programs have ended, and their log says why
+            self._input.write(request)
+            self._input.flush()
+        while (word := self._reader.text_until(b" ")) is not None:
+            if word == _KEY:
+                return self._reader.lattice()
+            messages.append(line := word + " " + (self._reader.text_until(b"\n") or ""))
+            if any(message in line for message in _NO_PATH):
+                return None
+        raise InputError(programs.first_error("\n".join(messages)))
+
+    def _start(self) -> None:
+        # Their log shares the output, since they may answer with either.
+        self._process = subprocess.Popen(
+            ["bash", "-c", self._script], stdin=PIPE, stdout=PIPE, stderr=subprocess.STDOUT, process_group=0
+        )
+        self._input = cast(io.BufferedWriter, self._process.stdin)
+        self._reader = LatticeReader(cast(io.BufferedReader, self._process.stdout))
+
+    def _stop(self) -> None:
+        """Closing their input would not do, since a forked child may hold it open."""
+        if self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        with contextlib.suppress(BrokenPipeError), self._process:
+            pass
+        self._process.wait()

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from bridge.features.pauses import SILENT_POWER
 from bridge.kaldi.objects import Array
 
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 4.0, 20.0
 _PAUSE_SECONDS = 0.4
 # A stretch this long with no more than 16-bit dither in it is left out, apart from a margin.
 _SILENCE_SECONDS, _MARGIN_SECONDS = 1.0, 0.15
-SILENT_POWER = (1.5 / 32768) ** 2
 
 
 class Segment(NamedTuple):

@@ -10,7 +10,8 @@ from bridge.ctc.graph import CtcGraph
 from bridge.features.front_end import FeatureOverrides
 from bridge.kaldi.options import config_words
 from bridge.model.description import Description
-from bridge.model.folder import HALVES, ModelFolder, Rescoring, has_only_halves
+from bridge.model.folder import ModelFolder, Rescoring, has_only_halves
+from bridge.model.layout import HALVES, VOSK_FLAT
 
 ALIGNMENT_FILES = ("word_boundary.int", "align_lexicon.int")
 
@@ -82,7 +83,7 @@ class ModelSetup:
 
     def options(self, name: str) -> list[str]:
         """The options in one of the experiment's `*_opts` files; none means that the step is left out."""
-        if self.description.sample_rate or not (path := self.model_folder.file(name)):
+        if self.description.sample_rate or not (path := self.model_folder.recipe_file(name)):
             return []
         return config_words(path)
 
@@ -91,8 +92,8 @@ class ModelSetup:
         """The options and global statistics of online CMVN, where nnet3's or nnet1's scripts would apply it."""
         if recorded := self.model_folder.online_cmvn:
             return recorded
-        if self.model_folder.file("online_cmvn"):
-            return self.options("cmvn_opts"), self.model_folder.path / "global_cmvn.stats"
+        if marker := self.model_folder.recipe_file("online_cmvn"):
+            return self.options("cmvn_opts"), marker.with_name("global_cmvn.stats")
         if self.description.origin != "nnet3" and (options := self.options("online_cmvn_opts")):
             return options, self.model_folder.path / "global_cmvn_stats.mat"
         return None
@@ -102,9 +103,9 @@ class ModelSetup:
         """The options of per-speaker CMVN, if it changes the features."""
         options = self.options("cmvn_opts")
         # steps/nnet3/decode.sh applies it whenever the file exists, and steps/nnet/decode.sh unless it is empty.
-        is_asked = options or (self.description.origin == "nnet3" and self.model_folder.file("cmvn_opts"))
+        is_asked = options or (self.description.origin == "nnet3" and self.model_folder.recipe_file("cmvn_opts"))
         is_off = "--norm-means=false" in options and "--norm-vars=true" not in options
-        return options if is_asked and not is_off and not self.model_folder.file("online_cmvn") else None
+        return options if is_asked and not is_off and not self.model_folder.recipe_file("online_cmvn") else None
 
 
 @dataclass(frozen=True)
@@ -141,5 +142,6 @@ class DecodeSetup(ModelSetup):
     @property
     def word_alignment(self) -> Path | None:
         """The graph's word_boundary.int or align_lexicon.int. Without either, word times can be seconds off."""
-        places = (self.graph / folder / name for name in ALIGNMENT_FILES for folder in ("phones", ""))
+        folders = ("", "phones") if self.model_folder.layout is VOSK_FLAT else ("phones", "")
+        places = (self.graph / folder / name for name in ALIGNMENT_FILES for folder in folders)
         return next(filter(Path.exists, places), None)

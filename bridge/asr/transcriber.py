@@ -1,31 +1,30 @@
 """A loaded system, and the passes that turn a recording into words."""
 
 import copy
-from collections import deque
+import hashlib
+import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Self
+from typing import Self
 
 import numpy as np
 
+from bridge import __version__
 from bridge.asr.decoders import FrameWord, GraphDecoder, GreedyDecoder
 from bridge.asr.discovery import DecodeOverrides, chosen_file, find_model_setup, find_setup
 from bridge.asr.network_input import NetworkInput
-from bridge.asr.segments import Segment, Segmenter
-from bridge.asr.setup import ModelSetup
-from bridge.asr.token_check import SAMPLE_UTTERANCES, TokenCheck, noting_path
+from bridge.asr.setup import DecodeSetup, ModelSetup
+from bridge.asr.token_check import TokenCheck
 from bridge.engine.engine import EngineResources
 from bridge.engine.local_model import LocalModel
-from bridge.errors import InputError
-from bridge.features.audio import Resampler, open_audio
+from bridge.features.front_end import FeatureOverrides, extractor_files
 from bridge.features.ivector import SpeakerIvectors
-from bridge.forward.packets import MOST_CHANNELS
 from bridge.forward.profile import Profile
 from bridge.forward.request import Options, Utterance
-from bridge.forward.transcript import Advance, Transcript, Word
+from bridge.forward.transcript import Word
 from bridge.kaldi.objects import Array
 from bridge.model.folder import ModelFolder
 from bridge.model.priors import read_log_priors
@@ -33,8 +32,6 @@ from bridge.model.source import ModelSource, open_source
 
 # As in Vosk. An i-vector is to describe the voice, not the pauses.
 SILENCE_WEIGHT = 0.001
-# No word is shorter. An exported network's convolutions may need more, so its input is padded.
-_SHORTEST_SECONDS, _SHORTEST_EXPORTED_SECONDS = 0.1, 0.3
 
 
 class Transcriber:
@@ -49,7 +46,7 @@ class Transcriber:
         load: Callable[[Options], LocalModel],
     ) -> None:
         """`load` gives the network, once all else has been found in order."""
-        overrides = replace(overrides, is_segmented=True)
+        self._overrides = overrides = replace(overrides, is_segmented=True)
         setup: ModelSetup
         self.decoder: GraphDecoder | GreedyDecoder
         if overrides.graph or folder.graph or source.origin != "onnx":
@@ -90,6 +87,22 @@ class Transcriber:
         transcriber.decoder = self.decoder.with_phrases(phrases)
         return transcriber
 
+    def identify(self) -> str:
+        """A digest that changes whenever anything does that decides its words: a file, an option or the precision."""
+        folder, overrides, extractor = self.setup.model_folder, self._overrides, self.input.extractor
+        files = [*folder.decoding_parts, *(self.input.front_end.files if self.input.front_end else ())]
+        files += [*(extractor_files(extractor.options) if extractor else ()), *filter(None, [self.setup.counts])]
+        if isinstance(self.setup, DecodeSetup):
+            files += [self.setup.transition_model, *self.setup.graph_files, *self.setup.halves]
+            files += filter(None, [self.setup.graph / "words.txt", self.setup.word_alignment])
+        found = {os.path.realpath(path): path.stat() for path in files if path.is_file()}
+        stamps = sorted((path, status.st_size, status.st_mtime_ns) for path, status in found.items())
+        options = replace(overrides, graph=None, srcdir=None, transition_model=None, features=FeatureOverrides())
+        text = (
+            f"{__version__} {self.model.model_id} {self.model.engine.precision} {options} {overrides.features.dither}"
+        )
+        return hashlib.sha256(f"{text} {stamps}".encode()).hexdigest()
+
     @property
     def has_word_times(self) -> bool:
         """If not, each word has the times of its whole segment."""
@@ -100,17 +113,17 @@ class Transcriber:
         posteriors, weights = speaker.posteriors(features), None
         if isinstance(self.decoder, GraphDecoder) and self.decoder.aligner:
             first = Utterance("segment", network_input, speaker.whole(posteriors, remember=False))
-            if (is_silent := self.decoder.silent_frames(self._scores(first))) is not None:
+            if (is_silent := self.decoder.silent_frames(self.scores(first))) is not None:
                 rows = np.arange(len(features)) // self.setup.description.subsampling
                 weights = np.where(is_silent.take(rows, mode="clip"), SILENCE_WEIGHT, 1)
         return speaker.whole(posteriors, weights, remember=True)
 
-    def decode(self, utterance: Utterance, start: float, end: float, path: list[int] | None) -> Future[list[Word]]:
-        """Start to find the words of a segment between those seconds. `path` gets each frame's best column."""
-        scores = self._scores(utterance) if path is None else noting_path(self._scores(utterance), path)
-        return self._searchers.submit(lambda: timed(self.decoder.words(scores), start, end, self.frame_seconds))
+    def in_background(self, task: Callable[[], list[Word]]) -> Future[list[Word]]:
+        """Run a search on one of the system's threads. Tasks start in the order in which they are given."""
+        return self._searchers.submit(task)
 
-    def _scores(self, utterance: Utterance) -> Iterator[Array]:
+    def scores(self, utterance: Utterance) -> Iterator[Array]:
+        """The network's output, in blocks. It runs when the first is asked for."""
         with closing(self.model.stream([utterance], self.options, Profile())) as outputs:
             yield from next(outputs).blocks
 
@@ -122,75 +135,3 @@ def timed(words: list[FrameWord], start: float, end: float, frame_seconds: float
         return round(min(start + frame * frame_seconds, end), 3)
 
     return [Word(w.word, seconds(w.start), seconds(w.end), round(w.confidence, 4)) for w in words]
-
-
-class Recording:
-    """One channel on its way to words. Its segments are adapted in turn, and then searched side by side."""
-
-    def __init__(self, transcriber: Transcriber, rate: int) -> None:
-        self._transcriber, self._input = transcriber, transcriber.input
-        self._resampler = Resampler(rate, self._input.rate)
-        step = self._input.shift * transcriber.setup.description.subsampling
-        self._segmenter = Segmenter(self._input.rate, step * -(-self._input.rate // 100 // step))
-        self._normalisers, self._ivectors = self._input.normalisers(), self._input.ivectors()
-        self._searches: deque[Future[list[Word]]] = deque()
-        self._words: list[Word] = []
-        self._token_check = transcriber.token_check
-        self._paths: list[list[int]] = []
-
-    def push(self, samples: Array) -> None:
-        """Take the next float32 samples, between -1 and 1."""
-        self._decode(self._segmenter.push(self._resampler.push(samples)))
-
-    def finish(self) -> Transcript:
-        """End the recording, and wait for its words."""
-        self._decode([*self._segmenter.push(self._resampler.finish()), *self._segmenter.finish()])
-        self._collect(0)
-        self._check_tokens()
-        return Transcript(tuple(self._words))
-
-    def _decode(self, segments: Iterable[Segment]) -> None:
-        transcriber, rate, description = self._transcriber, self._input.rate, self._transcriber.setup.description
-        for start, samples in segments:
-            if (length := len(samples)) < _SHORTEST_SECONDS * rate:
-                continue
-            if description.origin == "onnx":
-                samples = np.pad(samples, (0, max(int(_SHORTEST_EXPORTED_SECONDS * rate) - length, 0)))
-            if not len(features := self._input.features(samples)):
-                continue
-            network_input = self._input.finish(features, self._normalisers)
-            ivector = transcriber.adapt(self._ivectors, features, network_input) if self._ivectors else None
-            utterance = Utterance(f"at {start / rate:.2f} s", network_input, ivector, description.sample_rate)
-            path: list[int] | None = [] if self._token_check else None
-            self._searches.append(transcriber.decode(utterance, start / rate, (start + length) / rate, path))
-            self._collect(transcriber.threads)
-            if path is not None:
-                self._paths.append(path)
-            if len(self._paths) == SAMPLE_UTTERANCES:
-                self._check_tokens()
-
-    def _check_tokens(self) -> None:
-        """Test a CTC graph's tokens, once, on the segments so far."""
-        if self._token_check:
-            self._collect(0)
-            self._token_check.check_paths(self._paths)
-            self._token_check, self._paths = None, []
-
-    def _collect(self, most_waiting: int) -> None:
-        while len(self._searches) > most_waiting:
-            self._words += self._searches.popleft().result()
-
-
-def transcribe_audio(
-    transcriber: Transcriber, source: Path | IO[bytes], split_channels: bool, advance: Advance = lambda *_: None
-) -> list[Transcript]:
-    """A transcript of a file's mixed channels, or one of each."""
-    with open_audio(source) as audio:
-        if split_channels and audio.channels > MOST_CHANNELS:
-            raise InputError(f"it has {audio.channels} channels: expected at most {MOST_CHANNELS}")
-        recordings = [Recording(transcriber, audio.rate) for _ in range(audio.channels if split_channels else 1)]
-        for block in audio.blocks():
-            for recording, samples in zip(recordings, block.T if split_channels else [block.mean(axis=1)], strict=True):
-                recording.push(samples)
-            advance(len(block) / max(audio.length, len(block)), len(block) / audio.rate)
-        return [recording.finish() for recording in recordings]

@@ -27,8 +27,15 @@ class WordAligner:
         self._lexicon: MutableMapping[int, list[list[int]]] = {} if self._positions else _read_lexicon(path)
         if not (self._positions or self._lexicon):
             raise InputError(f"{path}: it is empty: expected the list that the graph was made with")
+        if self._positions and (lacking := set(np.unique(self._entered_phones).tolist()) - {0, *self._positions}):
+            raise InputError(f"{path} has no phone {min(lacking)}: expected the list that the graph was made with")
         silences = [phone for phone, position in self._positions.items() if position == "nonword"]
         self._silences = silences or [phone for phones in self._lexicon.get(0, ()) for phone in phones]
+
+    def require_words(self, words: Array) -> None:
+        """Refuse a lexicon that lacks any of a graph's words, as one that is stale or half copied does."""
+        if self._lexicon and (lacking := set(words.tolist()) - set(self._lexicon)):
+            raise InputError(f"{self._path} has no word {min(lacking)}: expected the list that the graph was made with")
 
     def with_alias(self, alias: int, words: Iterable[int]) -> Self:
         """One for a graph that gives the id `alias` in place of any of `words`."""
@@ -63,9 +70,7 @@ class WordAligner:
     def _by_position(self, phones: list[int]) -> list[Span]:
         spans: list[Span] = []
         for index, phone in enumerate(phones):
-            if not (position := self._positions.get(phone)):
-                raise InputError(f"{self._path} has no phone {phone}: expected the list that the graph was made with")
-            if position in ("begin", "singleton"):
+            if (position := self._positions[phone]) in ("begin", "singleton"):
                 spans.append((index, index + 1))
             elif position != "nonword" and spans:
                 spans[-1] = spans[-1][0], index + 1

@@ -11,7 +11,8 @@ from bridge.cli.system_arguments import add_system_arguments, overrides_from
 from bridge.client.server_choice import ServerChoice
 from bridge.decode.placement import Compute
 from bridge.decode.run import decode
-from bridge.model.device import choose_precision, usable_cores
+from bridge.model.cores import usable_cores
+from bridge.model.device import choose_precision
 from bridge.rpc.address import ENVIRONMENT_VARIABLE
 from bridge.search.options import SEARCH_HELP, SEARCHES
 

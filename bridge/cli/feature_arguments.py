@@ -12,7 +12,9 @@ def add_feature_arguments(parser: argparse.ArgumentParser) -> None:
     kinds = group.add_mutually_exclusive_group()
     kinds.add_argument("--mfcc-config", type=Path, metavar="FILE", help="such as conf/mfcc_hires.conf")
     kinds.add_argument("--fbank-config", type=Path, metavar="FILE")
-    group.add_argument("--ivector-extractor", type=Path, metavar="DIR", help="such as exp/nnet3/extractor")
+    group.add_argument(
+        "--ivector-extractor", type=Path, metavar="DIR", help="such as exp/nnet3/extractor, or its config"
+    )
     group.add_argument("--dither", type=float, metavar="X", help="0 for none; it is the same in every run")
 
 

@@ -9,9 +9,10 @@ import sys
 from typing import NoReturn
 
 from bridge import __version__
-from bridge.errors import BridgeError
+from bridge.errors import BridgeError, ReaderGoneError
 from bridge.files import discard_unfinished
 from bridge.kaldi.log import log_to_stderr
+from bridge.kaldi.streams import is_stdout_abandoned
 
 log = logging.getLogger(__name__)
 
@@ -62,12 +63,10 @@ def _run(argv: list[str]) -> int:
     if not argv or (command := ALIASES.get(argv[0], argv[0])) not in COMMANDS:
         print(_usage(), *(f"\nUnknown command {word!r}." for word in argv[:1]), sep="\n", file=sys.stderr)
         return 2
-    # numpy's BLAS would start a thread a core in every job, and our products with it are small.
+    # numpy's BLAS would start a thread a core in every job, for which `bridge.blas` has no use.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # gRPC's failures reach the user through our own messages.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    # The C library's resolver knows every name that the cluster does; gRPC's own knows only DNS and /etc/hosts.
-    os.environ.setdefault("GRPC_DNS_RESOLVER", "native")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="surrogateescape")  # file names may hold any bytes
     log_to_stderr(argv[0])
@@ -80,6 +79,8 @@ def _run(argv: list[str]) -> int:
         finally:
             sys.stdout.flush()
     except (BridgeError, OSError) as error:
+        if isinstance(error, ReaderGoneError | BrokenPipeError) and is_stdout_abandoned():
+            return 128 + signal.SIGPIPE  # as Kaldi's programs end when `feat-to-dim` or `head` has read enough
         log.error("%s", error)
     except MemoryError:
         log.error("out of memory")

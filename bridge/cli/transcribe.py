@@ -1,7 +1,7 @@
 """`kaldi-bridge transcribe`."""
 
 import argparse
-import functools
+import logging
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,67 +13,111 @@ from bridge.allocator import reuse_message_memory
 from bridge.asr.discovery import DecodeOverrides
 from bridge.asr.endpoint import ENDPOINT_OPTIONS
 from bridge.asr.files import transcribe_files
-from bridge.asr.formats import FORMATS, Formatter
+from bridge.asr.formats import FORMATS, SUBTITLES, Formatter
+from bridge.asr.inputs import Input, find_inputs
+from bridge.asr.result_folder import ResultFolder
 from bridge.asr.setup import ALIGNMENT_FILES
+from bridge.audio.headerless import HEADERLESS
+from bridge.audio.packets import Pause, as_pcm
 from bridge.cli.arguments import make_parser, positive
 from bridge.cli.device_arguments import add_resource_arguments, resources_from
+from bridge.cli.live_source import LiveSource
 from bridge.cli.server_arguments import add_access_arguments, connect
 from bridge.cli.system_arguments import add_system_arguments, overrides_from
 from bridge.errors import InputError, error_context
 from bridge.files import open_bytes
 from bridge.forward.phrases import Phrases, read_phrases
-from bridge.forward.transcript import Advance, Transcript
+from bridge.forward.transcript import Advance, FileRequest, Transcript
+from bridge.kaldi.log import log_only_faults
 from bridge.kaldi.text import to_bytes
 from bridge.model.device import choose_precision
 from bridge.rpc.address import ENVIRONMENT_VARIABLE
 
-_READ_BYTES = 1 << 16
+log = logging.getLogger(__name__)
+
 _FILES_ON_A_SERVER = 8
 
 
 class _Recognition(NamedTuple):
     """What this process and a server both offer."""
 
-    file: Callable[[Path, bool, Advance], list[Transcript]]
-    stream: Callable[[Iterable[bytes], int, Mapping[str, object]], Iterator[Transcript]]
+    file: Callable[[Path, FileRequest, Advance], list[Transcript]]
+    stream: Callable[[Iterable[bytes | Pause], int, Mapping[str, object]], Iterator[Transcript]]
     threads: int
+    identify: Callable[[], str]
+    """Gives text that changes whenever the system does."""
 
 
 def run(argv: list[str]) -> None:
     args, endpoint = _parse(argv[1:])
+    if args.quiet:
+        log_only_faults()
     reuse_message_memory()
+    inputs = [Input(args.audio[0], args.audio[0].stem)] if args.live else find_inputs(args.audio)
+    if args.format in SUBTITLES and len(inputs) > 1 and not args.output_dir:
+        raise InputError(f"subtitles are for one recording, and there are {len(inputs)}: expected --output-dir DIR")
     with ExitStack() as stack:
         phrases = read_phrases(args.phrases) if args.phrases else None
         recognition = (_on_server if args.server or not args.model else _in_process)(args, phrases, stack)
-        formatter = Formatter(args.format)
-        _print(formatter.header)
         if args.live:
-            with error_context(str(path := args.audio[0])):
-                read = functools.partial(os.read, stack.enter_context(open_bytes(path)).fileno(), _READ_BYTES)
-            for transcript in recognition.stream(iter(read, b""), args.rate, endpoint):
-                _print(formatter.lines(path.stem, None, transcript))
-            return
-        results = transcribe_files(
-            lambda path, advance: recognition.file(path, args.split_channels, advance), args.audio, recognition.threads
-        )
-        for path, transcripts in stack.enter_context(closing(results)):
-            for channel, transcript in enumerate(transcripts, 1):
-                _print(formatter.lines(path.stem, channel if args.split_channels else None, transcript))
+            _run_live(args, recognition, inputs[0], endpoint)
+        else:
+            _run_files(args, recognition, inputs, phrases)
+
+
+def _run_live(args: argparse.Namespace, recognition: _Recognition, audio: Input, rules: Mapping[str, object]) -> None:
+    formatter = Formatter(args.format)
+    _print(formatter.header)
+    with error_context(str(audio.path)), open_bytes(audio.path) as file, LiveSource(file.fileno()) as source:
+        for transcript in recognition.stream(source.packets(), args.rate, rules):
+            _print(formatter.lines(audio.key, [transcript]))
+
+
+def _run_files(
+    args: argparse.Namespace, recognition: _Recognition, inputs: list[Input], phrases: Phrases | None
+) -> None:
+    request, folder = FileRequest(args.split_channels, args.headerless), None
+    if args.output_dir:
+        settings = f"{request} {phrases} {recognition.identify()}"
+        folder = ResultFolder(args.output_dir, FORMATS[args.format], settings)
+        distinct = {audio.key: audio for audio in inputs}.values()
+        if len(inputs := [audio for audio in distinct if not folder.is_current(audio)]) < len(distinct):
+            log.info("%d of %d results are up to date", len(distinct) - len(inputs), len(distinct))
+
+    def transcribe(audio: Input, advance: Advance) -> list[Transcript]:
+        if folder:
+            folder.require_free(audio)
+        return recognition.file(audio.path, request, advance)
+
+    results = transcribe_files(transcribe, inputs, recognition.threads, in_order=not folder, is_quiet=args.quiet)
+    with closing(results):
+        for audio, transcripts in results:
+            formatter = Formatter(args.format, split_channels=args.split_channels)
+            lines = [*formatter.header, *formatter.lines(audio.key, transcripts)]
+            if folder:
+                folder.write(audio, _joined(lines))
+            else:
+                _print(lines)
 
 
 def _in_process(args: argparse.Namespace, phrases: Phrases | None, stack: ExitStack) -> _Recognition:
     from bridge.asr.live import LiveSystem, live_results
-    from bridge.asr.transcriber import Transcriber, transcribe_audio
+    from bridge.asr.recording import transcribe_file
+    from bridge.asr.transcriber import Transcriber
 
-    transcriber = Transcriber.open(args.model, overrides_from(args), resources_from(args), stack)
+    system = Transcriber.open(args.model, overrides_from(args), resources_from(args), stack)
     with error_context(f"--phrases {args.phrases}"):
-        transcriber = transcriber.with_phrases(phrases)
+        transcriber = system.with_phrases(phrases)
     if args.format != "text" and not transcriber.has_word_times:
         raise InputError(f"--format {args.format} needs word times: the graph has no {' or '.join(ALIGNMENT_FILES)}")
+    live = LiveSystem(system).with_phrases(phrases) if args.live else None
+
+    def stream(packets: Iterable[bytes | Pause], rate: int, rules: Mapping[str, object]) -> Iterator[Transcript]:
+        assert live
+        return live_results(live, as_pcm(packets, rate), rate, rules)
+
     return _Recognition(
-        functools.partial(transcribe_audio, transcriber),
-        lambda *stream: live_results(LiveSystem(transcriber), *stream),
-        transcriber.threads,
+        lambda *file: transcribe_file(transcriber, *file), stream, transcriber.threads, transcriber.identify
     )
 
 
@@ -84,9 +128,10 @@ def _on_server(args: argparse.Namespace, phrases: Phrases | None, stack: ExitSta
         args.model and str(args.model), precision=choose_precision(None) or "", is_one_job=True
     )
     return _Recognition(
-        functools.partial(recognizer.transcribe_file, phrases=phrases or ()),
-        functools.partial(recognizer.stream, phrases=phrases),
+        lambda path, request, _: recognizer.transcribe_file(path, request, phrases=phrases or ()),
+        lambda packets, *more: recognizer.stream((p for p in packets if isinstance(p, bytes)), *more, phrases=phrases),
         args.threads or _FILES_ON_A_SERVER,
+        recognizer.identify,
     )
 
 
@@ -95,15 +140,20 @@ def _parse(words: list[str]) -> tuple[argparse.Namespace, dict[str, object]]:
     parser = make_parser("transcribe", "kaldi-bridge transcribe --model vosk-model-br-0.8 talk.mp3 --format srt")
     add_system_arguments(parser, needs_model=False)
     add = parser.add_argument
-    add("audio", nargs="+", type=Path, metavar="AUDIO", help="WAV, FLAC, MP3, Ogg...; - for stdin")
-    add("--format", choices=FORMATS, default=FORMATS[0], help="default: a `KEY words` line a file")
+    add("audio", nargs="+", type=Path, metavar="AUDIO", help="audio or video files, or folders of them; - for stdin")
+    add("--format", choices=FORMATS, default="text", help="default: a `KEY words` line a file")
+    add("--output-dir", type=Path, metavar="DIR", help="write a file for each, unless it is up to date")
+    add("--quiet", action="store_true", help="show no progress, and log only warnings and errors")
+    add(
+        "--headerless", choices=HEADERLESS, default="", help="what audio with no header is (default: its file's ending)"
+    )
     add("--phrases", type=Path, metavar="FILE", help="hear only these, one a line; other speech is the unknown word")
     add("--split-channels", action="store_true", help="a transcript for each channel, not of their mix")
     add("--server", metavar="ADDR[,ADDR]", help=f"recognise there (without --model, default: ${ENVIRONMENT_VARIABLE})")
     add = parser.add_argument_group(
         "live; also Kaldi's options such as --endpoint.rule2.min-trailing-silence=0.3"
     ).add_argument
-    add("--live", action="store_true", help="AUDIO is raw 16-bit mono samples; give each utterance as it ends")
+    add("--live", action="store_true", help="AUDIO is 16-bit samples, raw or as WAV; give each utterance as it ends")
     add("--rate", type=positive(int), metavar="HZ", help="the rate of those samples")
     for name in ENDPOINT_OPTIONS:
         add(f"--{name}", dest=name, help=argparse.SUPPRESS)
@@ -113,13 +163,21 @@ def _parse(words: list[str]) -> tuple[argparse.Namespace, dict[str, object]]:
     endpoint = {name: value for name in ENDPOINT_OPTIONS if (value := getattr(args, name)) is not None}
     if not (args.model or args.server or os.environ.get(ENVIRONMENT_VARIABLE)):
         parser.error("expected --model or --server")
-    if args.live and (not args.rate or len(args.audio) > 1 or args.split_channels):
-        parser.error("--live takes --rate HZ and one mono source, such as - for stdin")
+    if args.live and (
+        not args.rate or len(args.audio) > 1 or args.split_channels or args.output_dir or args.headerless
+    ):
+        parser.error(
+            "--live takes --rate HZ and one source of 16-bit samples, such as - for stdin, and writes to stdout"
+        )
     if not args.live and (args.rate or endpoint):
         parser.error("--rate and the endpoint options need --live")
     return args, endpoint
 
 
+def _joined(lines: Iterable[str]) -> bytes:
+    return to_bytes("".join(f"{line}\n" for line in lines))
+
+
 def _print(lines: Iterable[str]) -> None:
-    sys.stdout.buffer.writelines(to_bytes(f"{line}\n") for line in lines)
+    sys.stdout.buffer.write(_joined(lines))
     sys.stdout.buffer.flush()

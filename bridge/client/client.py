@@ -10,13 +10,13 @@ from bridge.client.job import ServerPool
 from bridge.client.remote_model import RemoteModel
 from bridge.client.remote_recognizer import RemoteRecognizer
 from bridge.errors import InputError
+from bridge.kaldi.text import printable
 from bridge.model.folder import ModelFiles
 from bridge.model.graph_id import graph_id
 from bridge.model.source import ModelSource, open_source
 from bridge.rpc.address import ENVIRONMENT_VARIABLE, default_address, parse_address
 from bridge.rpc.credentials import Credentials
 from bridge.rpc.model_key import ModelKey
-from bridge.rpc.transport import printable
 
 WAIT_VARIABLE = "KALDI_BRIDGE_SERVER_WAIT"
 DEFAULT_WAIT_SECONDS = 30

@@ -2,25 +2,28 @@
 
 import io
 import itertools
-import shutil
-import tempfile
 import threading
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import closing
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import IO
 
 import grpc
+import numpy as np
 from numpy.typing import ArrayLike
 
+from bridge.audio.headerless import headerless_kind
+from bridge.audio.packets import Packet, as_pcm
+from bridge.audio.samples import as_channels, as_float, check_rate
+from bridge.audio.wav import wav_bytes
 from bridge.client.job import Job
 from bridge.client.remote_model import RemoteModel
 from bridge.errors import BridgeError, InputError, ServerError, error_context
-from bridge.files import open_bytes
-from bridge.forward.packets import Packet, as_channels, as_pcm, mixed
+from bridge.files import open_seekable
 from bridge.forward.phrases import Phrases, check_phrases
-from bridge.forward.transcript import Advance, Transcript
+from bridge.forward.transcript import FileRequest, Transcript
 from bridge.read_ahead import ReadAhead
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
 from bridge.rpc.transcripts import decode_transcript
@@ -49,26 +52,24 @@ class RemoteRecognizer:
         listed = _listed(phrases)
         if isinstance(audio, str | PathLike):
             with error_context(str(audio)):
-                return self.transcribe_file(Path(audio), split_channels=False, phrases=listed)[0]
+                return self.transcribe_file(Path(audio), FileRequest(), phrases=listed)[0]
         if not sample_rate:
             raise InputError("expected the sample_rate of an array")
-        import soundfile
+        check_rate(sample_rate)
+        samples = as_channels(audio)
+        file = io.BytesIO(wav_bytes(samples if samples.dtype == np.int16 else as_float(samples), int(sample_rate)))
+        return self._upload(file, FileRequest(), listed)[0]
 
-        soundfile.write(file := io.BytesIO(), mixed(as_channels(audio)), sample_rate, "FLOAT", format="WAV")
-        return self._upload(file, split_channels=False, phrases=listed)[0]
+    def identify(self) -> str:
+        """Text that changes whenever the served system does."""
+        return self._model.info.system_id
 
-    def transcribe_file(
-        self, path: Path, split_channels: bool, advance: Advance = lambda *_: None, *, phrases: Phrases = ()
-    ) -> list[Transcript]:
+    def transcribe_file(self, path: Path, request: FileRequest, *, phrases: Phrases = ()) -> list[Transcript]:
         """A transcript of a file's mixed channels, or one of each."""
-        with ExitStack() as stack:
-            if not (file := stack.enter_context(open_bytes(path))).seekable():
-                shutil.copyfileobj(file, file := stack.enter_context(tempfile.TemporaryFile()))
-            transcripts = self._upload(file, split_channels, phrases)
-        advance(1, 0)
-        return transcripts
+        with open_seekable(path) as file:
+            return self._upload(file, replace(request, headerless=request.headerless or headerless_kind(path)), phrases)
 
-    def _upload(self, file: IO[bytes], split_channels: bool, phrases: Phrases) -> list[Transcript]:
+    def _upload(self, file: IO[bytes], request: FileRequest, phrases: Phrases) -> list[Transcript]:
         job, size, reading = self._model.start_job(for_words=True), file.seek(0, io.SEEK_END), threading.Lock()
 
         def parts() -> Iterator[pb.RecognizeRequest]:
@@ -76,7 +77,8 @@ class RemoteRecognizer:
                 model_name=job.key.name,
                 model_id=job.key.id,
                 graph_id=job.key.graph_id,
-                split_channels=split_channels,
+                split_channels=request.split_channels,
+                headerless=request.headerless,
                 phrases=phrases,
             )
             for start in range(0, size, BLOCK_BYTES):
@@ -118,7 +120,8 @@ class RemoteRecognizer:
         config = pb.LiveConfig(sample_rate=sample_rate, endpoint=options, phrases=_listed(phrases))
         job = self._model.start_job(for_words=True)
         settled = dropped = 0  # in bytes
-        with closing(ReadAhead(as_pcm(packets), len, 2 * sample_rate * _BACKLOG_SECONDS)) as backlog:
+        pcm = (data for data in as_pcm(packets, sample_rate) if isinstance(data, bytes))  # the server notices a pause
+        with closing(ReadAhead(pcm, len, 2 * sample_rate * _BACKLOG_SECONDS)) as backlog:
             while True:
                 start = settled
                 try:

@@ -1,6 +1,9 @@
 """Compile a kernel to the machine code that `kernels` loads. The only module that imports numba."""
 
+import importlib
 import itertools
+import pickle
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
@@ -117,3 +120,8 @@ def _minimum(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
 @_instruction(instructions.trailing_zeros, lambda word: types.int64, types.uint64)
 def _trailing_zeros(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
     return builder.cttz(arguments[0], cgutils.false_bit)
+
+
+if __name__ == "__main__":  # for `kernels`, which sends a kernel's name and arguments
+    _module, _name, _args = pickle.load(sys.stdin.buffer)
+    sys.stdout.buffer.write(compile_kernel(getattr(importlib.import_module(_module), _name).__wrapped__, _args))

@@ -10,10 +10,16 @@ larger when a function reports that they are full. They avoid `:=`, which numba 
 import array
 import ctypes
 import functools
+import importlib.util
+import inspect
 import logging
+import os
+import pickle
 import struct
-import threading
+import subprocess
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, cast
 
 import llvmlite
@@ -21,6 +27,8 @@ import numpy as np
 from llvmlite import binding
 
 from bridge.cache import cached_code
+from bridge.errors import BridgeError
+from bridge.forks import ForkSafeLock
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +46,7 @@ unsigned = cast(Callable[[Any], int], np.uint64)
 _ROOM_FOR_RESULTS = [0, 0, 0]
 _DOUBLE, _WORD = struct.Struct("d"), struct.Struct("q")
 
-_loading = threading.Lock()
+_loading = ForkSafeLock()
 _engines: list[Any] = []  # each owns the memory of a function's code
 
 
@@ -51,13 +59,14 @@ def inline(function: Callable[P, R]) -> Callable[P, R]:
 def kernel(function: Callable[P, R]) -> Callable[P, R]:
     """Mark a function that Python calls, and that is compiled for the types that it is given.
 
-    It takes contiguous arrays, numbers, None and tuples of these, by position. It returns nothing, an integer or a
-    pair. Code behind a test that an argument is not None is left out where it is.
+    It takes contiguous arrays, numbers, None and tuples of these. It returns nothing, an integer or a pair.
+    Code behind a test that an argument is not None is left out where it is.
     """
     entries: dict[object, Callable[[Any], None]] = {}
 
     @functools.wraps(function)
-    def call(*args: P.args, **_: P.kwargs) -> R:
+    def call(*given: P.args, **named: P.kwargs) -> R:
+        args = inspect.signature(function).bind(*given, **named).args if named else given
         values: list[int] = []
         kinds: list[object] = []
         _flatten(args, values, kinds)
@@ -111,14 +120,50 @@ def _announce_compiling() -> None:
     log.info("Compiling the inner loops, once for this kind of processor")
 
 
+@functools.cache
+def _toolchain() -> str:
+    """The versions of all that machine code depends on. Numba's is read from its file, as importing it is slow."""
+    numba = importlib.util.find_spec("numba")
+    stamp = Path(numba.origin).with_name("_version.py") if numba and numba.origin else None
+    version = stamp.read_text() if stamp and stamp.exists() else ""
+    return f"{sys.version} {np.__version__} {llvmlite.__version__} {version}"
+
+
+def _has_numba_settings() -> bool:
+    """Whether numba is set up for someone else's code: to check bounds, say, or not to compile at all."""
+    in_use = "numba" in sys.modules and "bridge.compiled.compiler" not in sys.modules
+    return in_use or os.path.exists(".numba_config.yaml") or any(name.startswith("NUMBA_") for name in os.environ)
+
+
+def _compile_apart(function: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
+    """Compile in a process that has none of those settings, which hold for a whole process once numba has read them."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
+    environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+    request = pickle.dumps((function.__module__, function.__name__, _emptied(args)))
+    command = [sys.executable, "-P", "-m", "bridge.compiled.compiler"]
+    done = subprocess.run(command, input=request, capture_output=True, cwd="/", env=environment, check=False)
+    if done.returncode:
+        raise BridgeError(f"cannot compile {function.__name__}: {done.stderr.decode(errors='replace')[-500:]}")
+    return done.stdout
+
+
+def _emptied(value: Any) -> Any:
+    """A value of the same types, without its arrays' data."""
+    if isinstance(value, np.ndarray):
+        return np.empty((0,) * value.ndim, value.dtype)
+    return getattr(value, "_make", tuple)(map(_emptied, value)) if isinstance(value, tuple) else value
+
+
 def _load(function: Callable[..., Any], args: tuple[Any, ...], types: object) -> Callable[[Any], None]:
     def build() -> bytes:
+        _announce_compiling()
+        if _has_numba_settings():
+            return _compile_apart(function, args)
         from bridge.compiled.compiler import compile_kernel
 
-        _announce_compiling()
         return compile_kernel(function, args)
 
-    name = f"{function.__module__}.{function.__name__} {types} {_processor()} {llvmlite.__version__}"
+    name = f"{function.__module__}.{function.__name__} {types} {_processor()} {_toolchain()}"
     code = cached_code(name, function.__module__.split(".")[1], build)
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine())
     engine.add_object_file(binding.ObjectFileRef.from_data(code))

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Self
 
+from bridge.ctc.byte_tokens import ByteTokens
 from bridge.errors import InputError
 
 # In order of preference: a model that has both <blank> and <pad> uses the first.
-_BLANKS = ("<blk>", "<blank>", "<pad>", "[pad]")
+_BLANKS = ("<blk>", "<blank>", "<pad>", "[pad]", "<eps>")
 _SEPARATORS = ("|", "<space>", " ")
 _WORD_STARTS = ("▁", "Ġ")
 # A piece that goes on from the one before, one that the next goes on from, and one that ends a word.
@@ -61,6 +62,11 @@ class Alphabet:
         """Whether the word mark begins tokens, instead of standing between words."""
         mark = self.word_mark
         return mark not in ("", *_AFFIXES) and any(token.startswith(mark) and token != mark for token in self.index)
+
+    @cached_property
+    def byte_tokens(self) -> ByteTokens:
+        """How the tokens stand for bytes, if any do."""
+        return ByteTokens(list(self.index), self.word_mark)
 
     @property
     def separator(self) -> int | None:

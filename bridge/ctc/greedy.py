@@ -62,7 +62,7 @@ class Greedy:
             )
 
     def _letters(self, group: Sequence[str]) -> str:
-        return "".join(map(self._alphabet.letters, group))
+        return self._alphabet.byte_tokens.decode("".join(map(self._alphabet.letters, group)))
 
     def _word(self, group: Sequence[str]) -> str | None:
         text = " ".join(group) if self._has_lexicon else self._letters(group)
@@ -79,9 +79,24 @@ class Greedy:
                 runs.append([])
             if alphabet.index[token] != alphabet.separator:
                 runs[-1].append(token)
-        has_no_marks = [not alphabet.word_mark or any(map(is_unspaced, "".join(run))) for run in runs]
+        if alphabet.byte_tokens.marks_every_character:
+            runs = self._without_false_marks(runs)
+        has_no_marks = [not alphabet.word_mark or any(map(is_unspaced, self._letters(run))) for run in runs]
         groups = (self._segment(run) if is_open else [run] for run, is_open in zip(runs, has_no_marks, strict=True))
         return [group for each in groups for group in each if group]
+
+    def _without_false_marks(self, runs: list[list[str]]) -> list[list[str]]:
+        """Join the runs of tokens whose word mark stands between two characters of a script without spaces."""
+        joined: list[list[str]] = []
+        before = ""
+        for run in runs:
+            text = self._letters(run).removeprefix(self._alphabet.word_mark)
+            if is_unspaced(before[-1:]) and is_unspaced(text[:1]):
+                joined[-1] += run
+            else:
+                joined.append(run)
+            before = text
+        return joined
 
     def _segment(self, tokens: list[str]) -> list[list[str]]:
         """Where words have no marks: the cut with the fewest tokens outside words, and then the fewest words."""

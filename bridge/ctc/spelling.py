@@ -34,13 +34,16 @@ def spell(words: Iterable[str], alphabet: Alphabet) -> list[Spelling]:
     spellings, columns = [], functools.lru_cache(_REMEMBERED_PIECES)(alphabet.columns)
     for word in words:
         for text in dict.fromkeys(start + form for form in (word, word.upper(), word.lower())):
-            if arcs := _cuts(text, alphabet, longest, columns):
-                spellings.append(Spelling(word, text, arcs, len(text)))
+            letters = start + alphabet.byte_tokens.encode(text[len(start) :], is_unspaced)
+            if arcs := _cuts(letters, alphabet, longest, columns, may_go_unmarked=is_unspaced(word[0])):
+                spellings.append(Spelling(word, text, arcs, len(letters)))
                 break
     return spellings
 
 
-def _cuts(text: str, alphabet: Alphabet, longest: int, columns: Callable[..., list[int]]) -> list[tuple[int, int, int]]:
+def _cuts(
+    text: str, alphabet: Alphabet, longest: int, columns: Callable[..., list[int]], *, may_go_unmarked: bool
+) -> list[tuple[int, int, int]]:
     """The arcs that cut `text` into tokens and can reach its end; none if it cannot be spelled."""
     arcs, leads_on = [], {len(text)}
     for start in reversed(range(len(text))):
@@ -50,7 +53,7 @@ def _cuts(text: str, alphabet: Alphabet, longest: int, columns: Callable[..., li
                 leads_on.add(start)
     # A word in a script without spaces may go without its mark.
     first_letter = len(alphabet.word_mark)
-    if alphabet.has_pieces and is_unspaced(text[first_letter]):
+    if alphabet.has_pieces and may_go_unmarked:
         arcs += [(0, end, column) for start, end, column in arcs if start == first_letter]
     return arcs[::-1] if any(start == 0 for start, _, _ in arcs) else []
 

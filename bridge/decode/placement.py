@@ -15,9 +15,9 @@ from bridge.engine.local_model import LocalModel
 from bridge.errors import InputError
 from bridge.files import scratch_folder
 from bridge.forward.request import Options
+from bridge.kaldi.text import printable
 from bridge.model.source import ModelSource
 from bridge.rpc.address import TOKEN_FILE_VARIABLE, TOKEN_VARIABLE, UnixAddress
-from bridge.rpc.transport import printable
 from bridge.server.lifecycle import serving
 from bridge.server.registry import Registry
 from bridge.server.served_model import ServedModel

@@ -76,7 +76,7 @@ class _BridgeDecoder(Decoder):
             self._graphs.append(load_halves(graphs, self._transitions)[0])
         else:
             self._graphs_name = graphs.name
-            self._graphs.append(load_graph(graphs, self._transitions))
+            self._graphs.append(load_graph(graphs, self._transitions).graph)
         self._symbols = Symbols.read(Path(options.word_symbol_table)) if options.word_symbol_table else None
         self._write_lattice = stack.enter_context(open_writer(outputs[0]))
         self._path_writers = [stack.enter_context(open_writer(output)) if output else None for output in outputs[1:]]

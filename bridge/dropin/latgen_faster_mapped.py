@@ -23,7 +23,7 @@ def latgen_faster_mapped(args: DecoderOptions, model: str, graph: str, rspecifie
     with ExitStack() as stack:
         decoder = stack.enter_context(open_decoder(args, InputFile(model, stack), graph, outputs))
         table = view_matrices(rspecifier) if decoder.keys is None else look_up(decoder.keys, rspecifier, "loglikes")
-        for key, scores in guard.protect_source(table):
+        for key, scores in guard.protect_source(rspecifier, table):
             if not len(scores):
                 log.warning("Zero-length utterance: %s", key)
                 decoder.skip(key)

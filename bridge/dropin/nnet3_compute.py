@@ -38,7 +38,7 @@ def nnet3_compute(argv: Sequence[str], args: Nnet3ComputeOptions, model: str, rs
 
             inputs = read_inputs(rspecifier, args, forwarder, guard)
             utterances = with_ivectors(inputs, args, lambda _, is_skipped: skipped.update([is_skipped]))
-            write_outputs(forwarder, utterances, options, args, write_one)
+            write_outputs(forwarder, utterances, options, args, write_one, guard)
     seconds = time.monotonic() - start
     log.info("Time taken %gs: real-time factor assuming 100 frames/sec is %g", seconds, 100 * seconds / max(frames, 1))
     log.info("Done %d utterances, failed for %d", skipped[False], skipped[True])

@@ -33,7 +33,7 @@ def nnet_forward(argv: Sequence[str], args: NnetForwardOptions, model: str, rspe
         progress = _Progress()
         with open_writer(wspecifier) as write:
             utterances = read_inputs(rspecifier, args, forwarder, guard)
-            write_outputs(forwarder, utterances, options, args, functools.partial(progress.write, write))
+            write_outputs(forwarder, utterances, options, args, functools.partial(progress.write, write), guard)
     seconds = time.monotonic() - progress.start
     log.info("Done %d files in %gmin, (fps %g)", progress.done, seconds / 60, progress.frames / seconds)
     if not progress.done:

@@ -24,12 +24,12 @@ def read_inputs(rspecifier: str, args: NetworkOptions, forwarder: Forwarder, gua
         return _read_recordings(rspecifier, args, forwarder.sample_rate)
     if args.segments:
         raise InputError("--segments needs a model that takes a waveform")
-    return (Utterance(key, features) for key, features in guard.protect_source(view_matrices(rspecifier)))
+    return (Utterance(*record) for record in guard.protect_source(rspecifier, view_matrices(rspecifier)))
 
 
 def _read_recordings(rspecifier: str, args: NetworkOptions, model_rate: int) -> Iterator[Utterance]:
-    from bridge.features.audio import Resampler
-    from bridge.kaldi.waves import read_waves
+    from bridge.audio.resampler import Resampler
+    from bridge.audio.waves import read_waves
 
     for key, (samples, rate) in read_waves(rspecifier, args.segments):
         if args.resample and rate != model_rate:
@@ -44,8 +44,12 @@ def write_outputs(
     options: Options,
     args: NetworkOptions,
     write: Callable[[Output], None],
+    guard: OutputGuard | None = None,
 ) -> None:
-    """Run the model and `write` each output, with what --greedy-path and --profile ask for."""
+    """Run the model and `write` each output, with what --greedy-path and --profile ask for.
+
+    `guard` is for a command whose result is those outputs themselves.
+    """
     profile = Profile()
     best: list[int] = []
 
@@ -59,7 +63,8 @@ def write_outputs(
 
     with ExitStack() as stack:
         greedy = stack.enter_context(open_output(args.greedy_path)) if args.greedy_path else None
-        for output in stack.enter_context(closing(forwarder.stream(profile.reading(utterances), options, profile))):
+        outputs = stack.enter_context(closing(forwarder.stream(profile.reading(utterances), options, profile)))
+        for output in guard.protect_result(outputs) if guard else outputs:
             write(replace(output, blocks=watched(output.blocks)))
             if greedy:
                 write_all(greedy, to_bytes(f"{output.key} {' '.join(map(str, best))}\n"))

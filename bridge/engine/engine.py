@@ -12,8 +12,9 @@ from bridge.engine.runner import Runner
 from bridge.engine.scheduler import Scheduler
 from bridge.errors import DeviceLostError, InputError, error_context
 from bridge.frames.batches import Budget
+from bridge.model.cores import usable_cores
 from bridge.model.description import Description
-from bridge.model.device import CPU, Device, DeviceChoice, NoGpuError, Precision, usable_cores
+from bridge.model.device import CPU, Device, DeviceChoice, NoGpuError, Precision
 from bridge.model.session import Session
 from bridge.model.split_model import SplitModel
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from bridge.errors import InputError
 from bridge.features.options import CmvnOptions
+from bridge.features.pauses import SpeechFrames
 from bridge.kaldi.cmvn import VARIANCE_FLOOR
 from bridge.kaldi.objects import Array
 
@@ -20,17 +21,31 @@ class SpeakerCmvn:
         self._options = options
         self._is_normalised = ~np.isin(np.arange(dim), [int(d) for d in options.skip_dims.split(":") if d])
         self._speaker = np.zeros(1 + dim * (1 + options.norm_vars))
+        self._unsettled = np.empty((0, len(self._speaker)))
 
-    def apply(self, features: Array) -> Array:
-        """The next utterance, normalised."""
-        self._speaker += self._moments(features).sum(axis=0)
-        return self._normalised(features, self._speaker[None])
+    @property
+    def knows_speaker(self) -> bool:
+        """Whether there is anything to normalise a pause by, other than itself."""
+        return bool(self._speaker[0])
 
-    def extend(self, features: Array, is_sound: Array) -> Array:
-        """The next frames of a stream, normalised. Those that are digital silence would only spoil the statistics."""
+    def apply(self, features: Array, counts: Array | None = None) -> Array:
+        """The next utterance, normalised. If `counts` is given, only the frames that it marks are counted."""
         moments = self._moments(features)
-        self._speaker += moments[is_sound].sum(axis=0)
+        self._speaker += (moments if counts is None else moments[counts]).sum(axis=0)
         return self._normalised(features, self._speaker[None] if self._speaker[0] else moments)
+
+    def extend(self, features: Array, speech: SpeechFrames) -> Array:
+        """The next frames of a stream, normalised. A frame counts until it turns out to be in a pause."""
+        moments, (counts, settled) = self._unsettled_with(features, speech.settled), speech
+        self._speaker += moments[:settled][counts[:settled]].sum(axis=0)
+        sums = self._speaker + moments[settled:][counts[settled:]].sum(axis=0)
+        return self._normalised(features, sums[None] if sums[0] else moments[len(moments) - len(features) :])
+
+    def _unsettled_with(self, features: Array, settled: int) -> Array:
+        """The moments of the unsettled frames and of `features`. All but the first `settled` are kept."""
+        moments = np.concatenate([self._unsettled, self._moments(features)])
+        self._unsettled = moments[settled:]
+        return moments
 
     def _moments(self, features: Array) -> Array:
         """For each frame: a count of 1, its values and, if variances are needed, their squares."""
@@ -58,20 +73,34 @@ class OnlineCmvn(SpeakerCmvn):
         self._remembered_frames = remembered_frames
         self._recent = np.empty((0, len(self._speaker)))
 
-    def apply(self, features: Array) -> Array:
-        """The next utterance, normalised."""
-        moments = self._moments(features)
-        result = self._normalised(features, self._window_sums(moments, 0))
-        self._speaker += moments.sum(axis=0)
+    @property
+    def knows_speaker(self) -> bool:
+        """Always, as the global statistics stand in."""
+        return True
+
+    def apply(self, features: Array, counts: Array | None = None) -> Array:
+        """The next utterance, normalised. Only the frames that `counts` marks, if it is given, enter the window."""
+        moments, counts = self._moments(features), np.ones(len(features), bool) if counts is None else counts
+        result = self._normalised(features, self._sums_at(moments[counts], np.cumsum(counts)))
+        self._speaker += moments[counts].sum(axis=0)
         if self._speaker[0] > self._remembered_frames:
             self._speaker *= self._remembered_frames / self._speaker[0]
         return result
 
-    def extend(self, features: Array, is_sound: Array | None = None) -> Array:
-        """The next frames of a stream, normalised as if it were one utterance. As in Kaldi, silence counts."""
-        moments, done = np.concatenate([self._recent, self._moments(features)]), len(self._recent)
-        self._recent = moments[-self._options.cmn_window :]
-        return self._normalised(features, self._window_sums(moments, done))
+    def extend(self, features: Array, speech: SpeechFrames | None = None) -> Array:
+        """The next frames of a stream, normalised as if it were one utterance. Without `speech`, all count."""
+        counts, settled = speech or (np.ones(len(features), bool), len(features))
+        counted = np.concatenate([self._recent, self._unsettled_with(features, settled)[counts]])
+        ends = len(self._recent) + np.cumsum(counts)[len(counts) - len(features) :]
+        self._recent = counted[: len(self._recent) + counts[:settled].sum()][-self._options.cmn_window :]
+        return self._normalised(features, self._sums_at(counted, ends))
+
+    def _sums_at(self, moments: Array, ends: Array) -> Array:
+        """The statistics of the window that ends with the first `ends[i]` of `moments`, for each i."""
+        if not len(moments) or not len(ends):
+            return np.asarray(self._speaker if self._speaker[0] else self._global)[None]
+        first = min(max(int(ends[0]) - 1, 0), self._options.cmn_window)
+        return np.asarray(self._window_sums(moments, first)[np.maximum(ends - 1 - first, 0)])
 
     def _window_sums(self, moments: Array, first: int) -> Array:
         """The statistics for each of an utterance's frames from `first`, which lies within the first window."""

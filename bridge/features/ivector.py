@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 from numpy import float32
 
+from bridge.blas import product
 from bridge.errors import InputError
 from bridge.features.cmvn import OnlineCmvn
 from bridge.features.context import neighbours
@@ -52,7 +53,7 @@ class IvectorExtractor:
         margin = float32(np.log(options.min_post) if options.min_post else -np.inf)
         for start in range(0, len(features), _BLOCK_FRAMES):
             block = slice(start, start + _BLOCK_FRAMES)
-            scores = np.hstack([projected[block], np.square(projected[block])]) @ self._ubm
+            scores = product(np.hstack([projected[block], np.square(projected[block])]), self._ubm)
             scores += self._ubm_constants
             select_gaussians(scores, scores.max(axis=1) + margin, gaussians[block], best[block])
         weights = np.exp(best - best[:, :1])
@@ -62,7 +63,7 @@ class IvectorExtractor:
 
     def _project(self, features: Array) -> Array:
         spliced = neighbours(features, self.splice.left_context, self.splice.right_context)
-        return np.asarray(spliced.reshape(len(features), len(self._lda)) @ self._lda + self._lda_offset)
+        return np.asarray(product(spliced.reshape(len(features), len(self._lda)), self._lda) + self._lda_offset)
 
 
 class SpeakerIvectors:
@@ -125,6 +126,8 @@ class LiveIvectors(SpeakerIvectors):
         window, new = self._window.push(np.stack([features, self._cmvn.extend(features)], axis=1), is_last=is_last)
         pairs = zip(self._unsettled, self._extractor.posteriors(window[:, 0], window[:, 1]), strict=True)
         self._unsettled = Posteriors(*(np.concatenate([held, found[new]]) for held, found in pairs))
+        if is_last:  # the speaker may go on after a pause
+            self._window = ContextWindow(self._extractor.splice.left_context, self._extractor.splice.right_context)
         ends = np.array([len(self._unsettled.frames)])
         self._ivector = self._estimate(self._unsettled, ends, _ONLINE_STEPS, remember=False, guess=self._ivector)
         return self._ivector
@@ -179,7 +182,7 @@ def _read_extractor(path: Path) -> tuple[Projections, float]:
         for gaussian, mean in enumerate(means):
             if len(precision := checked_parameters(reader.symmetric())) != dim:
                 raise InputError(f"it is damaged: expected covariances of {dim} dimensions, found {len(precision)}")
-            found.linear[gaussian] = scaled = precision @ mean
-            found.quadratic[gaussian] = (mean.T @ scaled).take(lower)
+            found.linear[gaussian] = scaled = product(precision, mean)
+            found.quadratic[gaussian] = product(mean.T, scaled).take(lower)
         reader.expect("<IvectorOffset>")
         return found, float(checked_parameters(np.array(reader.real())))

@@ -10,7 +10,7 @@ class SpectrumOptions(StandardOptions):
     """What compute-mfcc-feats and compute-fbank-feats share."""
 
     # Audio at any rate is resampled.
-    IGNORED = ("allow-downsample", "allow-upsample", "max-feature-vectors", "debug-mel")
+    IGNORED = ("allow-downsample", "allow-upsample", "max-feature-vectors", "debug-mel", "output-format")
 
     sample_frequency: float = option(16000.0, "The rate of the audio that the model was trained on, in Hz")
     frame_length: float = option(25.0, "In milliseconds")
@@ -33,6 +33,8 @@ class SpectrumOptions(StandardOptions):
     htk_compat: bool = option(False, "Put the energy or C0 last")
     subtract_mean: bool = option(False, "Subtract each utterance's mean")
     use_energy: bool = option(False, "Include the log energy")
+    channel: int = option(-1, "The channel to take, from 0; -1 if there should be only one")
+    min_duration: float = option(0.0, "Pass over recordings of fewer seconds")
 
 
 @dataclass

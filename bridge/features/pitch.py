@@ -3,10 +3,10 @@
 from pathlib import Path
 
 import numpy as np
-import soundfile
 
+from bridge.audio.samples import as_int16
+from bridge.audio.wav import wav_bytes
 from bridge.files import scratch_folder
-from bridge.forward.packets import as_int16
 from bridge.kaldi import programs
 from bridge.kaldi.objects import Array
 from bridge.kaldi.readers import read_matrices
@@ -29,8 +29,6 @@ class Pitch:
 
     def _compute(self, samples: Array) -> Array:
         with scratch_folder() as folder:
-            with (folder / "wav.ark").open("wb") as file:
-                soundfile.write(folder / "audio.wav", as_int16(samples), self._rate)
-                file.write(b"audio " + (folder / "audio.wav").read_bytes())
+            (folder / "wav.ark").write_bytes(b"audio " + wav_bytes(as_int16(samples), self._rate))
             programs.run([*self._command, f"ark:{folder}/wav.ark", f"ark:{folder}/pitch.ark"])
             return dict(read_matrices(f"ark:{folder}/pitch.ark"))["audio"]

@@ -8,6 +8,7 @@ import numpy as np
 from numpy import float32
 from numpy.lib.stride_tricks import sliding_window_view
 
+from bridge.blas import product
 from bridge.errors import InputError
 from bridge.features.options import FbankOptions, MfccOptions, SpectrumOptions
 from bridge.kaldi.objects import Array
@@ -28,6 +29,8 @@ class Spectrum(Protocol):
     shift: int
     """The samples from one frame to the next."""
     dim: int
+    starts_with_energy: bool | None
+    """For MFCCs, whether the first column is the log energy and not C0. None for other features."""
 
     def compute(self, samples: Array) -> Array:
         """[frames, dim] float32."""
@@ -47,6 +50,8 @@ class KaldiSpectrum:
         self._leak = _mirror_leak(self._padded)
         self._cepstra = _cepstra(options).astype(float32) if isinstance(options, MfccOptions) else None
         self.dim = options.num_ceps if isinstance(options, MfccOptions) else options.num_mel_bins + options.use_energy
+        is_plain_mfcc = isinstance(options, MfccOptions) and not (options.htk_compat or options.subtract_mean)
+        self.starts_with_energy = options.use_energy if is_plain_mfcc else None
         self.has_dither = options.dither > 0
         self.is_local = not options.subtract_mean
         """Whether a frame depends on its own samples alone."""
@@ -93,13 +98,13 @@ class KaldiSpectrum:
         parts = np.square(bins.view(float32))
         power = parts[:, 0::2] + parts[:, 1::2]
         if isinstance(options, FbankOptions) and not options.use_power:
-            features = np.sqrt(power) @ self._filters * float32(self._padded)
+            features = product(np.sqrt(power), self._filters) * float32(self._padded)
         else:
-            features = power @ self._filters * float32(self._padded**2)
+            features = product(power, self._filters) * float32(self._padded**2)
         if not isinstance(options, FbankOptions) or options.use_log_fbank:
             features = np.log(np.maximum(features, _EPSILON))
         if self._cepstra is not None:
-            features = features @ self._cepstra
+            features = product(features, self._cepstra)
         if options.use_energy:
             energy = np.square(signal if options.raw_energy else windowed).sum(axis=1, keepdims=True)
             others = features if self._cepstra is None else features[:, 1:]

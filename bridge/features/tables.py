@@ -5,13 +5,13 @@ from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 
+from bridge.audio.resampler import Resampler
+from bridge.audio.waves import read_waves
 from bridge.errors import InputError, error_context
-from bridge.features.audio import Resampler
 from bridge.features.front_end import FeatureOverrides, extractor_files, find_front_end, load_extractor
 from bridge.features.ivector import SpeakerIvectors
 from bridge.kaldi.specifiers import is_rspecifier, parse_rspecifier
 from bridge.kaldi.text import read_map, split_words
-from bridge.kaldi.waves import read_waves
 from bridge.kaldi.writers import open_writer
 from bridge.model.description import Description
 from bridge.model.folder import ModelFolder
@@ -40,7 +40,10 @@ def write_features(
     speakers: dict[str, SpeakerIvectors] = {}
     with ExitStack() as stack:
         writers = [stack.enter_context(open_writer(output)) for output in outputs]
-        for key, wave in read_waves(waves, segments):
+        for key, wave in read_waves(waves, segments, front_end.channel):
+            if (seconds := len(wave.samples) / wave.rate) < front_end.least_seconds:
+                log.warning("Skipping utterance %s, whose %g s are under --min-duration", key, seconds)
+                continue
             with error_context(f"{waves}: key {key}"):
                 features = front_end.compute(Resampler(wave.rate, front_end.spectrum.rate).whole(wave.samples[:, 0]))
                 if spk2utt and key not in speaker_of:

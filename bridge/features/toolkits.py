@@ -6,6 +6,7 @@ import numpy as np
 from numpy import float32
 from numpy.lib.stride_tricks import sliding_window_view
 
+from bridge.blas import product
 from bridge.features.options import FbankOptions
 from bridge.features.spectrum import KaldiSpectrum, Spectrum, triangles
 from bridge.kaldi.objects import Array
@@ -26,6 +27,7 @@ class NemoSpectrum:
     """NeMo's log mel spectrogram, before its normalisation: centred frames of 25 ms, and Slaney's filters."""
 
     rate, shift = 16000, 160
+    starts_with_energy: bool | None = None
     _LENGTH, _PADDED = 400, 512
     _PREEMPHASIS, _LOG_GUARD = 0.97, 2.0**-24
 
@@ -42,4 +44,4 @@ class NemoSpectrum:
         emphasised = np.pad(samples - self._PREEMPHASIS * np.append(0, samples)[:-1], self._PADDED // 2)
         frames = sliding_window_view(emphasised, self._PADDED)[:: self.shift][: len(samples) // self.shift]
         power = np.abs(np.fft.rfft(frames * self._window)) ** 2
-        return np.asarray(np.log(power @ self._filters + self._LOG_GUARD), float32)
+        return np.asarray(np.log(product(power, self._filters) + self._LOG_GUARD), float32)

@@ -1,5 +1,7 @@
 """A list of phrases, which takes the place of a model's language model."""
 
+import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -20,6 +22,8 @@ def check_phrases(phrases: Iterable[str]) -> Phrases:
     for phrase in phrases:
         if not isinstance(phrase, str):
             raise InputError(f"expected each phrase as a string, found {type(phrase).__name__}")
+        if not phrase.isascii() and re.search("[\ud800-\udfff]", phrase):
+            raise InputError(f"expected each phrase as Unicode text, found {phrase[:60]!a}")
         if (characters := characters + len(phrase) + 1) > _MOST_CHARACTERS:
             raise InputError(f"expected phrases of at most {_MOST_CHARACTERS} characters in all")
         if (parts := phrase.split()) and (plain := " ".join(parts)) not in found:
@@ -33,10 +37,16 @@ def check_phrases(phrases: Iterable[str]) -> Phrases:
 
 
 def read_phrases(path: Path) -> Phrases:
-    """Read a file with a phrase on each line."""
+    """Read a file with a phrase on each line, or with a JSON list of them as Vosk takes it."""
     lines = read_lines(path)
     with error_context(str(path)):
         for number, line in lines:
             if any("\ud800" <= character <= "\udfff" for character in line):
                 raise InputError(f"line {number}: expected UTF-8 text")
-        return check_phrases(line for _, line in lines)
+        text = "\n".join(line for _, line in lines)
+        if not re.match(r'\[\s*["\]]', text):
+            return check_phrases(line for _, line in lines)
+        try:
+            return check_phrases(json.loads(text))
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"expected a JSON list of phrases, or a phrase on each line: {error}") from None

@@ -3,8 +3,17 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-Advance = Callable[[float, float], object]
-"""Is told of each block that is read: its share of the file, and its seconds."""
+Advance = Callable[[float], object]
+"""Is told the share of a file that has been read, from 0 to 1."""
+
+
+@dataclass(frozen=True)
+class FileRequest:
+    """How audio files are to be heard."""
+
+    split_channels: bool = False
+    headerless: str = ""
+    """The kind of audio that has no header, if its file's ending does not say."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -68,6 +68,15 @@ def read_fst(reader: ObjectReader) -> Fst:
     return fst
 
 
+def read_graph_file(reader: ObjectReader) -> FstFile:
+    """Like `read_fst`, with the words that the file holds."""
+    if reader.stream.peek(1)[:1].isspace():
+        return FstFile(read_fst(reader), _NO_WORDS)
+    file = _read_binary(reader, ("const", "vector"), keep_words=True)
+    _validate(file.fst)
+    return file
+
+
 def read_fst_file(reader: ObjectReader, *, keep_words: bool) -> FstFile:
     """Like `read_fst`, for the half of a graph that fills a file. It may also be an ngram or olabel_lookahead FST."""
     file = _read_binary(reader, tuple(_OLDEST_VERSION), keep_words=keep_words)
@@ -75,10 +84,28 @@ def read_fst_file(reader: ObjectReader, *, keep_words: bool) -> FstFile:
     return file
 
 
-def _read_binary(reader: ObjectReader, types: tuple[str, ...], *, keep_words: bool) -> FstFile:
+def read_own_words(reader: ObjectReader) -> SymbolTable:
+    """The output symbols in the header of an FST of any type; empty if it has none."""
+    if reader.stream.peek(len(MAGIC))[: len(MAGIC)] != MAGIC:
+        return _NO_WORDS
+    _read_types(reader)
+    return _read_symbols(reader, struct.unpack("<4xi32x", reader.read(40))[0], keep_words=True)
+
+
+def _read_types(reader: ObjectReader) -> tuple[str, str]:
     if (magic := bytes(reader.read(4))) != MAGIC:
         raise InputError(f"expected a binary FST, as fstcompile writes; found {magic!r}")
-    fst_type, arc_type = _type_name(reader), _type_name(reader)
+    return _type_name(reader), _type_name(reader)
+
+
+def _read_symbols(reader: ObjectReader, flags: int, *, keep_words: bool) -> SymbolTable:
+    if flags & _HAS_INPUT_SYMBOLS:
+        read_binary_symbols(reader, keep=False)
+    return read_binary_symbols(reader, keep=keep_words) if flags & _HAS_OUTPUT_SYMBOLS else _NO_WORDS
+
+
+def _read_binary(reader: ObjectReader, types: tuple[str, ...], *, keep_words: bool) -> FstFile:
+    fst_type, arc_type = _read_types(reader)
     if arc_type != "standard":
         raise InputError(f"expected an FST with standard arcs, found {arc_type} arcs")
     if fst_type not in types:
@@ -86,9 +113,7 @@ def _read_binary(reader: ObjectReader, types: tuple[str, ...], *, keep_words: bo
     version, flags, _, start, states, arcs = struct.unpack("<iiQqqq", reader.read(40))
     if version < _OLDEST_VERSION[fst_type] or states < (0 if fst_type == "const" else _UNKNOWN_COUNT):
         raise InputError(f"its header is damaged: it claims version {version} and {states} states")
-    if flags & _HAS_INPUT_SYMBOLS:
-        read_binary_symbols(reader, keep=False)
-    words = read_binary_symbols(reader, keep=keep_words) if flags & _HAS_OUTPUT_SYMBOLS else _NO_WORDS
+    words = _read_symbols(reader, flags, keep_words=keep_words)
     if fst_type == "olabel_lookahead":
         return _read_lookahead(reader, keep_words=keep_words)
     if fst_type == "ngram":

@@ -18,6 +18,11 @@ def set_verbosity(verbose: int) -> None:
     _LOGGER.setLevel(verbose_level(max(verbose, 0)))
 
 
+def log_only_faults() -> None:
+    """Show only warnings and errors."""
+    _LOGGER.setLevel(logging.WARNING)
+
+
 def log_to_stderr(program: str) -> None:
     """Send the package's log to stderr under the name `program`."""
     handler = logging.StreamHandler(sys.stderr)

@@ -6,6 +6,7 @@ A `str` is an extended name; a `Path` is only ever a file.
 import fcntl
 import io
 import os
+import select
 import signal
 import subprocess
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import cast
 
 from bridge.errors import InputError
-from bridge.files import replacing
+from bridge.files import refuse_stand_in, replacing
 from bridge.kaldi.specifiers import split_offset, split_range
 
 _BUFFER_BYTES = 1 << 16
@@ -34,6 +35,12 @@ def real_stdout() -> int:
     return _stdout
 
 
+def is_stdout_abandoned() -> bool:
+    """Whether stdout is a pipe whose reader has gone."""
+    (poll := select.poll()).register(_stdout, select.POLLERR)
+    return bool(poll.poll(0))
+
+
 def is_file_name(name: str) -> bool:
     """Whether `name` is neither a pipe nor a standard stream."""
     return name not in _STDOUT_NAMES and not name.startswith("|") and not name.endswith("|")
@@ -50,6 +57,7 @@ def open_input(rxfilename: str | Path) -> Iterator[io.BufferedReader]:
     """Open for reading. A pipe's exit status is checked on leaving, unless an exception is leaving too."""
     if isinstance(rxfilename, Path):
         with open(rxfilename, "rb", _BUFFER_BYTES) as file:
+            refuse_stand_in(file)
             yield cast(io.BufferedReader, file)
     elif rxfilename.rstrip().endswith("|"):
         with _shell(rxfilename.rstrip()[:-1], reading=True) as pipe:

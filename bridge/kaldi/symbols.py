@@ -64,6 +64,11 @@ class Symbols:
             self._seen[number] = to_text(self._spelling(position))
         return self._seen[number]
 
+    def require(self, numbers: Array) -> None:
+        """Refuse the table if it lacks any of a graph's ids, as one that is stale or half copied does."""
+        for number in np.setdiff1d(numbers, self._table.ids)[:1].tolist():
+            self.word(number)
+
     def find(self, word: str) -> int | None:
         """The id of this word, if the table has it."""
         spelling, index = to_bytes(word), self._table.by_checksum

@@ -29,6 +29,11 @@ def to_text(data: bytes) -> str:
     return data.decode("utf-8", "surrogateescape")
 
 
+def printable(text: str) -> str:
+    """`text` as valid Unicode, which JSON and protobuf require; keys and file names may hold any bytes."""
+    return to_bytes(text).decode("utf-8", "backslashreplace")
+
+
 def numbered_lines(stream: IO[bytes]) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, trimmed, with its number."""
     with io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape") as lines:

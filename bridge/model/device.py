@@ -45,11 +45,6 @@ class DeviceChoice:
         return cls("listed", tuple(dict.fromkeys(map(int, re.findall("[0-9]+", text)))))
 
 
-def usable_cores() -> int:
-    """The cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def choose_precision(given: str | None) -> Precision | None:
     """The `given` precision, else the environment's, if either names one."""
     if (precision := given or os.environ.get(PRECISION_VARIABLE) or None) not in (None, *get_args(Precision)):

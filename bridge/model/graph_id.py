@@ -4,8 +4,9 @@ import hashlib
 from contextlib import ExitStack
 from pathlib import Path
 
-from bridge.model.folder import HALVES, Rescoring
+from bridge.model.folder import Rescoring
 from bridge.model.input_file import InputFile
+from bridge.model.layout import HALVES
 
 
 def graph_id(graph: Path, rescoring: Rescoring | None) -> str:

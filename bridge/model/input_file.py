@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, cast
 
 from bridge.errors import InputError, error_context
+from bridge.files import refuse_stand_in
 from bridge.kaldi.objects import ObjectReader, start_object
 from bridge.kaldi.streams import is_file_name, open_input
 from bridge.model.digests import cached_digest, digest_key
@@ -29,6 +30,7 @@ class InputFile:
         self._known_digest = ""
         with error_context(self.name):
             self._file = stack.enter_context(self.path.open("rb") if self.path else _spool(rxfilename))
+            refuse_stand_in(self._file)
 
     @property
     def size(self) -> int:

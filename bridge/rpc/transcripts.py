@@ -1,8 +1,8 @@
 """Transcripts as messages."""
 
 from bridge.forward.transcript import Transcript, Word
+from bridge.kaldi.text import printable
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
-from bridge.rpc.transport import printable
 
 
 def encode_transcript(transcript: Transcript) -> pb.Transcript:

@@ -70,8 +70,3 @@ def from_rpc_error(error: grpc.RpcError, server: object) -> BridgeError:
         return ServerError(f"the server at {server} is not answering: {details}")
     kind = next((kind for kind, known in _CODES.items() if known == code), BridgeError)
     return kind(f"{details} (server {server})")
-
-
-def printable(text: str) -> str:
-    """`text` as valid Unicode, which protobuf requires; keys and file names may hold any bytes."""
-    return text.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")

@@ -6,7 +6,7 @@ import numpy as np
 
 from bridge.errors import InputError
 from bridge.kaldi.transition_model import TransitionModel
-from bridge.search.lattice import EPSILON, FINAL, Lattice, backward_costs, prune_lattice, split_arcs
+from bridge.search.lattice import EPSILON, FINAL, Lattice, backward_costs, join_chains, prune_lattice, split_arcs
 from bridge.search.minimize import minimize
 from bridge.search.options import SearchOptions
 from bridge.search.subsets import Outcome, Tables, build_subsets
@@ -26,7 +26,7 @@ def determinize(lattice: Lattice, transitions: TransitionModel, options: SearchO
     beam = options.lattice_beam
     if options.phone_determinize:
         lattice = _with_phones(lattice, transitions)
-        lattice, beam = _within_budget(lattice, beam, options)
+        lattice, beam = _within_budget(lattice, beam, transitions, options)
         labels = lattice.arcs["label"]
         labels[labels < FINAL] = EPSILON
         # As in Kaldi, a final weight's string becomes an arc, so that the next pass can push it onto a word.
@@ -34,10 +34,11 @@ def determinize(lattice: Lattice, transitions: TransitionModel, options: SearchO
         labels[has_string] = EPSILON
         lattice = split_arcs(lattice, has_string * np.int32(FINAL))
     if options.word_determinize:
-        lattice, beam = _within_budget(lattice, beam, options)
+        lattice, beam = _within_budget(lattice, beam, transitions, options)
         if options.minimize:
             lattice = minimize(lattice)
-    return lattice, beam
+        return lattice, beam
+    return join_chains(lattice), beam
 
 
 def _with_phones(lattice: Lattice, transitions: TransitionModel) -> Lattice:
@@ -51,11 +52,13 @@ def _with_phones(lattice: Lattice, transitions: TransitionModel) -> Lattice:
     return split_arcs(lattice, phones * has_word)
 
 
-def _within_budget(lattice: Lattice, beam: float, options: SearchOptions) -> tuple[Lattice, float]:
+def _within_budget(
+    lattice: Lattice, beam: float, transitions: TransitionModel, options: SearchOptions
+) -> tuple[Lattice, float]:
     room = 1 << max(min(len(lattice.arcs) * 2 // 3, 1 << 20).bit_length(), 8)
     while True:
         budget = options.max_mem if options.max_mem > 0 and beam > _NARROWEST_BEAM else sys.maxsize
-        tables, backward = Tables.allocate(lattice.state_count, room), backward_costs(lattice)
+        tables, backward = Tables.allocate(lattice.state_count, room, len(transitions.pdfs)), backward_costs(lattice)
         outcome = build_subsets(lattice, backward, float(beam), float(options.delta), budget, tables)
         if outcome == Outcome.DONE:
             counts, output = tables.counts[0], tables.output

@@ -12,7 +12,7 @@ import numpy as np
 from bridge.allocator import release_free_memory
 from bridge.cache import cached_graph
 from bridge.errors import InputError, error_context
-from bridge.kaldi.fst import read_fst, read_fst_file
+from bridge.kaldi.fst import read_fst, read_fst_file, read_graph_file
 from bridge.kaldi.objects import Array, ObjectReader
 from bridge.kaldi.readers import read_objects
 from bridge.kaldi.symbols import SymbolTable
@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 # A smaller graph is prepared in less time than it takes to find it in the cache.
 _LEAST_CACHED_BYTES = 1 << 20
 _ALIGNMENT_BYTES = 64
+_SYMBOL_TYPES = "i8", "i8", "u1", "u8"
 
 
 class HalfFiles(NamedTuple):
@@ -44,6 +45,16 @@ class HalfFiles(NamedTuple):
         return cls(*(InputFile(name, stack) for name in names))
 
 
+class GraphFile(NamedTuple):
+    """All that is used of HCLG.fst."""
+
+    graph: Graph
+    word_ids: Array
+    """Those that its paths can give, in rising order."""
+    words: SymbolTable
+    """Empty if the file has none."""
+
+
 class GrammarFile(NamedTuple):
     """All that is used of Gr.fst."""
 
@@ -53,9 +64,19 @@ class GrammarFile(NamedTuple):
     """Empty if the file has none."""
 
 
-def load_graph(file: InputFile, transitions: TransitionModel) -> Graph:
+def load_graph(file: InputFile, transitions: TransitionModel) -> GraphFile:
     """Load a whole graph."""
-    return Graph.view(_prepared(file, "graph", [transitions.pdfs], lambda r: prepare_graph(read_fst(r), transitions)))
+
+    def prepare(reader: ObjectReader) -> memoryview:
+        fst, words, _ = read_graph_file(reader)
+        labels = fst.arcs["olabel"]
+        used, graph = np.unique(labels[labels != 0]), np.asarray(prepare_graph(fst, transitions))
+        del fst, labels
+        return _pack([graph, used, *words])
+
+    content = _prepared(file, "graph", [transitions.pdfs], prepare)
+    graph, used, *words = _unpack(content, "u1", "i4", *_SYMBOL_TYPES)
+    return GraphFile(Graph.view(graph.data), used, SymbolTable(*words))
 
 
 def read_graphs(rspecifier: str, transitions: TransitionModel) -> Iterator[tuple[str, Graph]]:
@@ -87,7 +108,7 @@ def load_grammar(file: InputFile) -> GrammarFile:
 
     grammar_types = "i8", halves.GRAMMAR_STATE, halves.GRAMMAR_ARC, "i4", "f8"
     content = _prepared(file, "grammar", [], prepare)
-    start, *arrays = _unpack(content, *grammar_types, "i4", "i4", "f4", "i8", "i8", "i8", "u1", "u8")
+    start, *arrays = _unpack(content, *grammar_types, "i4", "i4", "f4", "i8", *_SYMBOL_TYPES)
     return GrammarFile(Grammar(int(start[0]), *arrays[:4]), Vocabulary(*arrays[4:8]), SymbolTable(*arrays[8:]))
 
 

@@ -141,6 +141,40 @@ def insert_states(lattice: Lattice, second_labels: Array, numbers: Array, split:
                 split.first_arc[middle + 1] = end = end + 1
 
 
+def join_chains(lattice: Lattice) -> Lattice:
+    """The lattice with one arc for each chain of arcs that has no branch, and no word after its first."""
+    arcs, first_arc, count = lattice.arcs, lattice.first_arc, lattice.state_count
+    is_link = (np.diff(first_arc) == 1) & (np.bincount(arcs["next"], minlength=count) == 1)
+    is_link[is_link] = arcs["label"][first_arc[:-1][is_link]] == EPSILON
+    links, symbols = int(is_link.sum()), np.empty(arcs["length"].sum(dtype=np.int64), np.int32)
+    joined = Lattice.allocate(count - links, len(arcs) - links, symbols)
+    follow_links(lattice, is_link, np.cumsum(~is_link, dtype=np.uint32), joined)
+    return joined
+
+
+@kernel
+def follow_links(lattice: Lattice, is_link: Array, counts: Array, joined: Lattice) -> None:
+    """Fill `joined`. `counts` are the states up to and with each one that are no links of a chain."""
+    end = symbols = 0
+    for state in range(len(is_link)):
+        if is_link[state]:
+            continue
+        for index in range(lattice.first_arc[state], lattice.first_arc[state + 1]):
+            arc, whole = lattice.arcs[index], joined.arcs[end]
+            whole.label, whole.graph, whole.acoustic, whole.string = arc.label, 0, 0, symbols
+            while True:
+                whole.graph, whole.acoustic = whole.graph + arc.graph, whole.acoustic + arc.acoustic
+                for offset in range(arc.length):
+                    joined.symbols[symbols] = lattice.symbols[arc.string + offset]
+                    symbols += 1
+                if not is_link[arc.next]:
+                    break
+                arc = lattice.arcs[lattice.first_arc[arc.next]]
+            whole.next, whole.length = counts[arc.next] - 1, symbols - whole.string
+            end += 1
+        joined.first_arc[counts[state]] = end
+
+
 @kernel
 def find_backward_costs(lattice: Lattice, costs: Array) -> None:
     """The cost of the best path from each state to the end."""

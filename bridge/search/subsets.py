@@ -68,7 +68,7 @@ class Tables(NamedTuple):
     """For each input state, the last output state whose lowest it is."""
 
     @classmethod
-    def allocate(cls, states: int, room: int) -> Self:
+    def allocate(cls, states: int, room: int, transition_ids: int) -> Self:
         """Tables for an input of `states`. `room`, a power of two, is how many subsets fit."""
         output = Lattice(np.empty(room + 1, uint32), np.empty(room, ARC), np.empty(16 * room, np.int32))
         return cls(
@@ -76,7 +76,7 @@ class Tables(NamedTuple):
             np.empty(room, SUBSET),
             np.zeros(2 * room, uint32),
             np.empty(8 * room, ELEMENT),
-            np.empty(64 * room, np.int32),
+            np.empty(64 * room, np.uint16 if transition_ids <= 1 << 16 else np.int32),  # most of the memory
             output,
             np.empty(room, STEP),
             np.empty(room // 8, GROUP),
@@ -110,7 +110,7 @@ def build_subsets(lattice: Lattice, backward: Array, beam: float, delta: float, 
         while subset != _NONE:
             if not _expand(lattice, backward, beam, delta, tables, subsets[subset]):
                 return Outcome.TABLES_FULL
-            if _bytes_used(counts) > budget:
+            if _bytes_used(tables) > budget:
                 return Outcome.OVER_BUDGET
             subsets[subset].number = counts.states
             counts.states += 1
@@ -122,12 +122,15 @@ def build_subsets(lattice: Lattice, backward: Array, beam: float, delta: float, 
 
 
 @inline
-def _bytes_used(counts: Any) -> int:
+def _bytes_used(tables: Tables) -> int:
     """The memory that counts against --max-mem.
 
-    Rough, like Kaldi's count, and lower: the same sizes for arcs and elements, and strings only if they dominate.
+    Rough, like Kaldi's count: the same sizes for arcs and elements. Kaldi's strings share their beginnings and ours
+    do not, so three quarters of the true size count if that is more. Kaldi's own true size is over twice its count.
     """
-    return signed(max(32 * counts.arcs + 24 * counts.elements, (counts.symbols + counts.output_symbols) // 2))
+    counts = tables.counts[0]
+    strings = tables.symbols.itemsize * counts.symbols + 4 * counts.output_symbols
+    return signed(max(32 * counts.arcs + 24 * counts.elements, (strings + 20 * counts.elements) * 3 // 4))
 
 
 @inline
@@ -293,7 +296,7 @@ def _copy(target: Array, to: int, source: Array, start: int, length: int) -> Non
     """
     for offset in range(unsigned(length)):
         symbol = source[unsigned(start) + offset]
-        if symbol < 0:
+        if symbol == 0:
             break
         target[unsigned(to) + offset] = symbol
 

@@ -12,9 +12,9 @@ from typing import NamedTuple
 from bridge.allocator import release_free_memory
 from bridge.engine.engine import Engine
 from bridge.errors import BridgeError, InputError, UnknownModelError
+from bridge.kaldi.text import printable
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
 from bridge.rpc.model_key import ModelKey
-from bridge.rpc.transport import printable
 from bridge.server.served_model import ServedModel
 
 log = logging.getLogger(__name__)

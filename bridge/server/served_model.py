@@ -14,23 +14,35 @@ from typing import Self
 import numpy as np
 
 from bridge.asr.discovery import DecodeOverrides
-from bridge.asr.live import LiveSystem, live_results
+from bridge.asr.live import LiveStream, LiveSystem, live_results
+from bridge.asr.recording import transcribe_blocks
 from bridge.asr.setup import DecodeSetup
 from bridge.asr.transcriber import Transcriber
+from bridge.audio.samples import as_float
 from bridge.engine.engine import Engine
 from bridge.engine.local_model import LocalModel
-from bridge.errors import BridgeError, InputError
+from bridge.errors import (
+    BridgeError,
+    CannotStreamError,
+    InputError,
+    NoPathError,
+    UnknownSettingError,
+    UnsupportedGraphError,
+)
+from bridge.features.front_end import find_front_end
 from bridge.forward.request import Options
+from bridge.kaldi.text import printable
 from bridge.model.digests import file_stamp
 from bridge.model.folder import ModelFiles, ModelFolder, files_in
 from bridge.model.graph_id import graph_id
 from bridge.model.source import open_source
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
-from bridge.rpc.transport import printable
+from bridge.server.babble import babble
+from bridge.server.live_load import SpeechCost
 
 log = logging.getLogger(__name__)
 
-_WARM_UP_SECONDS = 3
+_TRIAL_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -78,7 +90,8 @@ class ServedModel(contextlib.ExitStack):
         self.live: LiveSystem | None = None
         self.refusal = "it is served without a graph, so it gives only scores"
         """Why it has no `transcriber`, or no `live`."""
-        self.trial_failure = self._graph_id = ""
+        self.speech_cost = SpeechCost(0)
+        self.trial_failure = self._graph_id = self._system_id = ""
         self._origin: ModelOrigin | None = None
         self._stamps: dict[Path, str] = {}
 
@@ -126,16 +139,8 @@ class ServedModel(contextlib.ExitStack):
             recognizes_live=self.live is not None,
             takes_phrases=isinstance(setup, DecodeSetup) and bool(setup.halves),
             graph_id=self._graph_id,
+            system_id=self._system_id,
         )
-
-    def time_live_trial(self) -> tuple[float, float]:
-        """Recognise some noise as a live stream. Gives its seconds, and the processor time that it took."""
-        if not self.live:
-            return 0, 0
-        start, rate = time.process_time(), self.live.input.rate
-        noise = np.random.default_rng(0).normal(0, 1000, _WARM_UP_SECONDS * rate).astype("<i2").tobytes()
-        list(live_results(self.live, [noise], rate, {}))
-        return _WARM_UP_SECONDS, time.process_time() - start
 
     def _load(self, engine: Engine, origin: ModelOrigin) -> None:
         self._origin, self._stamps = origin, _stamps(origin.paths())
@@ -154,17 +159,53 @@ class ServedModel(contextlib.ExitStack):
             self._load_recognisers(folder, origin.overrides)
 
     def _load_recognisers(self, folder: ModelFolder, overrides: DecodeOverrides) -> None:
+        """A system whose files are damaged, or do not fit each other, is refused. Not all models make one."""
         try:
-            self.transcriber = Transcriber(folder, self.model.source, overrides, self, lambda _: self.model)
-            if isinstance(setup := self.transcriber.setup, DecodeSetup):
-                self._graph_id = graph_id(setup.graph, setup.rescoring)
-            self.live = LiveSystem(self.transcriber)
-            self.time_live_trial()  # it loads the compiled code, so that no caller waits for that
+            transcriber = Transcriber(folder, self.model.source, overrides, self, lambda _: self.model)
         except BridgeError as error:
-            if overrides.graph and not self.transcriber:
+            if overrides.graph or (folder.graph and not _gives_only_scores(error, folder, overrides, self.model)):
                 raise
-            self.live, self.refusal = None, str(error)
-            log.info("Serving no %s: %s", "live streams" if self.transcriber else "recognition", error)
+            self.refusal = str(error)
+            log.info("Serving no recognition: %s", error)
+            return
+        self.transcriber, self._system_id = transcriber, transcriber.identify()
+        if isinstance(setup := transcriber.setup, DecodeSetup):
+            self._graph_id = graph_id(setup.graph, setup.rescoring)
+        try:
+            self.live = LiveSystem(transcriber)
+        except CannotStreamError as error:
+            self.refusal = str(error)
+            log.info("Serving no live streams: %s", error)
+        self._try_recognisers(transcriber)
+
+    def _try_recognisers(self, transcriber: Transcriber) -> None:
+        """Take a made-up voice through every stage, which also loads the compiled code. Time it as a live stream."""
+        rate = transcriber.input.rate
+        voice = babble(_TRIAL_SECONDS, rate)
+        if isinstance(transcriber.setup, DecodeSetup) and not (transcriber.token_check or self.trial_failure):
+            samples = as_float(np.frombuffer(voice, "<i2"))[:rate, None]
+            with contextlib.suppress(NoPathError):
+                transcribe_blocks(transcriber, [(samples, rate)], split_channels=False)
+        if self.live:
+            list(live_results(self.live, [voice[: 2 * rate]], rate, {}))
+            with contextlib.closing(LiveStream(self.live, rate, {})) as stream:
+                start = time.thread_time()  # other threads may be serving
+                list(stream.push(voice))
+                list(stream.finish())
+                spent = time.thread_time() - start + stream.profile.inference_seconds
+            self.speech_cost = SpeechCost(spent / stream.seconds)
+
+
+def _gives_only_scores(error: BridgeError, folder: ModelFolder, overrides: DecodeOverrides, model: LocalModel) -> bool:
+    """Whether a folder whose graph could not be used is one that a recipe's jobs want only scores from."""
+    if isinstance(error, UnknownSettingError | UnsupportedGraphError):
+        return True
+    try:
+        if not model.sample_rate:
+            find_front_end(folder, overrides.features, model.description)
+    except BridgeError as reason:
+        return isinstance(reason, UnknownSettingError)
+    return False
 
 
 def _stamps(paths: Iterable[Path]) -> dict[Path, str]:

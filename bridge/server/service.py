@@ -17,12 +17,12 @@ from bridge.engine.pieces import duration_frames
 from bridge.errors import BridgeError, InputError, error_context
 from bridge.forward.profile import Profile
 from bridge.forward.request import OutputStream, Utterance
-from bridge.kaldi.text import to_text
+from bridge.kaldi.text import printable, to_text
 from bridge.rpc import codec, shared_memory
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
 from bridge.rpc.generated.kaldi_bridge_pb2_grpc import BridgeServicer
 from bridge.rpc.model_key import ModelKey
-from bridge.rpc.transport import MAX_MESSAGE_BYTES, MAX_STREAMS, printable, status_code
+from bridge.rpc.transport import MAX_MESSAGE_BYTES, MAX_STREAMS, status_code
 from bridge.server.admission import STALL_SECONDS, FeatureMemory, Watchdog, without_stalls
 from bridge.server.registry import Lease, Registry
 from bridge.server.speech import Speech

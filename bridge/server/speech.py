@@ -3,17 +3,22 @@
 import itertools
 import math
 import tempfile
-import threading
 import time
-from collections.abc import Iterator
-from concurrent.futures import CancelledError
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import closing
+from typing import Any
 
 import grpc
 
 from bridge.asr.live import LiveStream
-from bridge.asr.transcriber import transcribe_audio
+from bridge.asr.recording import transcribe_blocks
+from bridge.audio.decoding import Block
+from bridge.audio.files import AudioFile
+from bridge.audio.packets import PAUSE_SECONDS, Pause, as_pcm
 from bridge.errors import InputError, error_context
+from bridge.model.cores import core_share
+from bridge.read_ahead import ReadAhead
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
 from bridge.rpc.transcripts import encode_transcript
 from bridge.rpc.transport import MAX_UTTERANCE_BYTES
@@ -21,16 +26,19 @@ from bridge.server.admission import Watchdog
 from bridge.server.live_load import LiveLoad
 from bridge.server.registry import Lease, Registry
 
+# A second of a stream tells what speech costs if at least this much of it was speech.
+_MOSTLY_SPEECH = 0.5
+_READ_AHEAD_BYTES = 1 << 16
+
 
 class Speech:
     """Shares a server's cores among files and live streams."""
 
     def __init__(self, registry: Registry, most_streams: int) -> None:
         self._registry, self._engine = registry, registry.engine
-        self.load = LiveLoad(self._engine.threads, most_streams)
-        self._file_turns = threading.Semaphore(self._engine.threads)
-        for served in registry.models:
-            self.load.count_cost(*served.time_live_trial())
+        self.load = LiveLoad(min(self._engine.threads, core_share()), most_streams)
+        # Files take turns here a few seconds of audio at a time, so a short one does not wait for a long one.
+        self._file_turns = ThreadPoolExecutor(self._engine.threads, "file")
 
     def recognize(
         self,
@@ -47,38 +55,47 @@ class Speech:
             raise InputError(f"the graph of {name} has no word_boundary.int, so its words would have no times")
         with error_context(name):
             transcriber = transcriber.with_phrases(first.phrases or None)
-        done, limit = 0.0, self._engine.longest_recording
+        limit = self._engine.longest_recording
 
-        def advance(share: float, seconds: float) -> None:
-            nonlocal done
-            if not context.is_active():
-                raise CancelledError
-            if (done := done + seconds) > limit:
-                raise InputError(f"it lasts over {limit:g} s: expected at most that (see --max-seconds)")
-            self._registry.count(name, audio_seconds=seconds)
+        def blocks(audio: AudioFile) -> Generator[Block, None, None]:
+            for block in audio.blocks():
+                if not context.is_active():
+                    raise CancelledError
+                if audio.least_seconds > limit:
+                    raise InputError(f"it lasts over {limit:g} s: expected at most that (see --max-seconds)")
+                self._registry.count(name, audio_seconds=len(block.samples) / block.rate)
+                yield block
+
+        def in_turn(step: Callable[[], Any]) -> Any:
+            return self._file_turns.submit(step).result()
 
         with tempfile.TemporaryFile() as file:
             for part in itertools.chain([first], more):
                 if file.tell() + len(part.audio) > MAX_UTTERANCE_BYTES:
                     raise InputError(f"expected a file of at most {MAX_UTTERANCE_BYTES} bytes")
                 file.write(part.audio)
-            file.seek(0)
-            with self._file_turns:
-                transcripts = transcribe_audio(transcriber, file, first.split_channels, advance)
+            with closing(blocks(AudioFile(file, first.headerless))) as audio:
+                transcripts = transcribe_blocks(
+                    transcriber, audio, split_channels=first.split_channels, in_turn=in_turn
+                )
         return pb.RecognizeResponse(transcripts=map(encode_transcript, transcripts), model=lease.info)
 
     def recognize_live(
         self, lease: Lease, config: pb.LiveConfig, packets: Iterator[bytes], watchdog: Watchdog
     ) -> Iterator[pb.LiveResponse]:
-        """One stream's responses. `watchdog` is fed whenever it moves."""
+        """One stream's responses. `watchdog` is fed for as long as they are read."""
         if not (system := lease.served.live):
             raise InputError(f"{lease.info.name}: {lease.served.refusal}")
         with error_context(lease.info.name):
             system = system.with_phrases(config.phrases or None)
-        with self.load.admit(), closing(LiveStream(system, config.sample_rate, config.endpoint)) as stream:
-            second, settled, counted, spent = 2 * config.sample_rate, 0.0, 0.0, time.thread_time()
-            parts = (packet[at : at + second] for packet in packets for at in range(0, len(packet), second))
-            for part in itertools.chain(parts, [None]):
+        cost, rate = lease.served.speech_cost, config.sample_rate
+        with (
+            self.load.admit(cost),
+            closing(LiveStream(system, rate, config.endpoint)) as stream,
+            closing(ReadAhead(packets, len, _READ_AHEAD_BYTES)) as arriving,
+        ):
+            settled, counted, spoken, spent = 0.0, 0.0, 0.0, time.thread_time()
+            for part in itertools.chain(as_pcm(_with_pauses(arriving), rate), [None]):
                 for result in stream.finish() if part is None else stream.push(part):
                     settled = stream.settled_seconds
                     yield pb.LiveResponse(transcript=encode_transcript(result), settled_seconds=settled)
@@ -88,5 +105,19 @@ class Speech:
                 if (seconds := stream.seconds - counted) >= 1 or part is None:
                     self._registry.count(lease.info.name, audio_seconds=seconds)
                     now = time.thread_time() + stream.profile.inference_seconds
-                    self.load.count_cost(seconds, now - spent)
-                    counted, spent = stream.seconds, now
+                    # A list of phrases is cheaper to search than what the next caller may ask for.
+                    if stream.speech_seconds - spoken > _MOSTLY_SPEECH * seconds and not config.phrases:
+                        cost.count(seconds, now - spent)
+                    counted, spoken, spent = stream.seconds, stream.speech_seconds, now
+
+
+def _with_pauses(arriving: ReadAhead[bytes]) -> Iterator[bytes | Pause]:
+    """A caller's packets, and a pause each time that none has come for a while."""
+    while True:
+        if not arriving.wait(PAUSE_SECONDS):
+            yield Pause.PAUSE
+        elif (packet := arriving.oldest()) is None:
+            return
+        else:
+            arriving.drop_oldest()
+            yield packet

@@ -157,7 +157,7 @@ def test_each_stream_and_file_has_its_own_list_here_and_on_a_server(local, graph
     ("phrases", "message"),
     [
         (["call zebra", "yak"], "no word 'zebra', 'yak'"),
-        (["Goodbye!"], r"no word 'Goodbye!' \(it has 'goodbye'\)"),
+        (["Goodbye, Zebra!"], "no word 'Zebra!'"),
         (["#0"], "no word '#0'"),
         (["<eps>"], "no word '<eps>'"),
         ([" ", ""], "at least one phrase"),

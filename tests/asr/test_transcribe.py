@@ -108,7 +108,7 @@ def test_odd_recordings_give_a_line_and_bad_files_an_error_each():
     Path("notes.mp3").write_text("not audio\n")
     Path("nothing.wav").touch()
     soundfile.write("nan.wav", np.full(RATE, np.nan), RATE, "FLOAT")
-    bad += ["notes.mp3", "nothing.wav", "nan.wav", "missing.wav", "/tmp"]
+    bad += ["notes.mp3", "nothing.wav", "nan.wav", "missing.wav"]
     done = bridge("transcribe", *DEMO_MODEL, *bad, *(f"{name}.wav" for name in odd), WAVS[0], check=False)
     lines = done.stdout.splitlines()
     assert done.returncode == 1
@@ -156,9 +156,11 @@ def test_every_format_keeps_odd_words_as_text():
     assert rows == [(word["word"], word["start"]) for word in result["words"]]
     number, times, *lines = srt.strip().splitlines()
     assert (number, times[:12]) == ("1", f"00:00:{rows[0][1]:06.3f}".replace(".", ","))
-    assert html.unescape(" ".join(lines)) == result["text"]
-    assert not re.search("[<>]", "".join(lines))
-    assert vtt == "WEBVTT\n\n" + srt.replace(",", ".")
+    assert " ".join(lines).replace("\u200b", "") == result["text"]
+    assert not re.search(r"<\w|-->", "".join(lines))
+    assert vtt.splitlines()[:4] == ["WEBVTT", "", number, times.replace(",", ".")]
+    assert html.unescape(" ".join(vtt.strip().splitlines()[4:])) == result["text"]
+    assert not re.search("[<>]", "".join(vtt.splitlines()[4:]))
 
 
 def test_times_are_refused_without_word_boundaries_and_a_lexicon_gives_the_same():

@@ -21,7 +21,7 @@ from support import write_table
 
 def load(path):
     with contextlib.ExitStack() as stack:
-        return load_graph(InputFile(path, stack), TRANSITIONS)
+        return load_graph(InputFile(path, stack), TRANSITIONS).graph
 
 
 def lattice_bytes(search, graph, pieces):

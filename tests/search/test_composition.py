@@ -82,7 +82,7 @@ def test_unpruned_lattices_are_those_of_the_expanded_graph(has_lookahead):
             random_halves(rng, has_lookahead=has_lookahead)
             if read(expand(".", "HCLG.fst")).start < 0:
                 continue
-            whole, scores = load_graph(InputFile("HCLG.fst", stack), TRANSITIONS), random_scores(rng, 4)
+            whole, scores = load_graph(InputFile("HCLG.fst", stack), TRANSITIONS).graph, random_scores(rng, 4)
             is_final = searched(search, whole, scores).has_tokens and search.reached_final
             assert is_final == (searched(search, load("."), scores).has_tokens and search.reached_final)
             if not is_final:

@@ -63,8 +63,7 @@ def speech(demo):
 )
 def test_random_graphs(random_tables, options):
     assert_kaldis_results(*UNPRUNED, *options.split(), *random_tables)
-    if "word-determinize" not in options:  # else Kaldi also joins chains of arcs
-        assert arc_count("ours") == pytest.approx(arc_count("kaldi"), rel=0.01)
+    assert arc_count("ours") == pytest.approx(arc_count("kaldi"), rel=0.01)
 
 
 def test_speech(speech):

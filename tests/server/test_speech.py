@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,10 +14,8 @@ import pytest
 import soundfile
 
 from bridge.api import BridgeError, Client, Recognizer
-from bridge.errors import OverloadError
 from bridge.kaldi.text import read_map
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
-from bridge.server.live_load import LiveLoad
 
 from speech_systems import DEMO_MODEL, RATE, SYSTEM, WAVS, flat_layout, samples, transcribe, vosk_layout
 from support import BRIDGE, ROOT, bridge, dnn, layer, nnet3, refused, run, running, server, wait_for
@@ -83,7 +80,7 @@ def test_minutes_of_silence_give_no_result_and_move_no_word(local):
 @pytest.mark.parametrize("rate", [RATE, 11025])
 def test_packet_sizes_change_nothing_with_ivectors_dither_or_resampling(rate):
     Path(flat_layout("model", is_recurrent=True), "mfcc.conf").write_text(
-        "--sample-frequency=8000\n--snip-edges=false\n"
+        "--sample-frequency=8000\n--use-energy=false\n--snip-edges=false\n"
     )
     pcm = talk(WAVS[:2], pause=0.5)[0]
     with Recognizer("model") as recognizer:
@@ -205,33 +202,6 @@ def test_a_full_server_refuses_a_stream_and_a_killed_one_frees_its_place():
             assert client.recognizer().transcribe(WAVS[0]).words
         wait_for(lambda: status(client).live_streams == 0)
         assert finals(client.recognizer().stream([samples(WAVS[0])], RATE))
-
-
-def test_the_measured_cost_limits_the_streams():
-    load, admitted = LiveLoad(cores=2, most_streams=0), []
-    load.count_cost(10, 0.99)
-    with pytest.raises(OverloadError):  # noqa: PT012
-        for _ in range(100):
-            admitted.append(place := load.admit())
-            place.__enter__()
-    assert load.streams == 30
-
-
-def test_an_idle_stream_is_ended():
-    code = "import bridge.server.admission as a; a.STALL_SECONDS = 1; from bridge.cli.main import main; main()"
-    command = [sys.executable, "-c", code, "serve", *SERVED, "--listen=unix:s"]
-    with running(*command, stdout=subprocess.PIPE) as process, Client("unix:s", wait=60) as client:
-        process.stdout.readline()
-        never = threading.Event()
-
-        def requests():
-            yield pb.LiveRequest(config=pb.LiveConfig(sample_rate=RATE))
-            never.wait(60)
-
-        call = client.servers[0].stub.RecognizeStream(requests())
-        assert call.code().name == "CANCELLED"
-        never.set()
-        wait_for(lambda: status(client).live_streams == 0)
 
 
 def test_a_bidirectional_model_takes_files_but_no_stream():

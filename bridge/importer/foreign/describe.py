@@ -12,8 +12,8 @@ from bridge.importer.edits import expose_logits
 from bridge.importer.foreign import declarations, probe
 from bridge.importer.foreign.declarations import AmbiguousError, TensorDeclaration
 from bridge.importer.foreign.probe import CallCandidate
+from bridge.model.cores import usable_cores
 from bridge.model.description import Description, Signature
-from bridge.model.device import usable_cores
 from bridge.model.import_options import WAV2VEC2_INPUT, WAV2VEC2_RATE, ImportOptions
 from bridge.model.session import Session
 

@@ -22,7 +22,7 @@ def _by_vector(operator: str) -> Callable[[Body], Layer]:
     def read(body: Body) -> Layer:
         body.settings("LearnRateCoef")
         vector = floats(body.array(body.same_dim()))
-        return Layer(lambda g, x: g.op(operator, x, vector))
+        return Layer(lambda g, x: g.op(operator, x, vector), first_scale=float(vector[0]) if operator == "Mul" else 1.0)
 
     return read
 
@@ -100,7 +100,7 @@ def splice_layer(offsets: list[int]) -> Layer:
         padded = g.op("Pad", x, ints(0, left, 0, 0, right, 0), mode="edge")
         return g.concat([g.slice(padded, 1, left + offset, offset - right or END) for offset in offsets])
 
-    return Layer(emit, (left, right), keeps_padding=not left, looks_ahead=right > 0)
+    return Layer(emit, (left, right), keeps_padding=not left, looks_ahead=right > 0, first_scale=1.0)
 
 
 COMPONENTS: dict[str, Callable[[Body], Layer]] = {

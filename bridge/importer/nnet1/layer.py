@@ -25,6 +25,8 @@ class Layer:
     """Whether such copies come out as copies of its last output frame."""
     looks_ahead: bool = False
     is_softmax: bool = False
+    first_scale: float | None = None
+    """What it multiplies the first column by, if its own first column is no more than that, shifted."""
 
 
 @dataclass

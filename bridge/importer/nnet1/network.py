@@ -1,13 +1,15 @@
 """Read a chain of nnet1 components."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from bridge.errors import InputError, UnsupportedModelError, error_context
 from bridge.importer.graph_builder import MAX_COLUMNS, GraphBuilder, check_limit
 from bridge.importer.nnet1 import feedforward, patches, recurrent
 from bridge.importer.nnet1.layer import Body, Layer
-from bridge.kaldi.objects import ObjectReader
+from bridge.kaldi.objects import ObjectReader, open_object
 
 # Kaldi has these too. Any other marker means a damaged file.
 UNSUPPORTED = ("KlHmm", "MultiBasisComponent", "SentenceAveragingComponent", "SimpleSentenceAveragingComponent")
@@ -43,6 +45,13 @@ def read_network(reader: ObjectReader) -> Nnet1:
             layers.append(COMPONENTS[name](Body(reader, inputs, outputs)))
         input_dim, output_dim = input_dim or inputs, outputs
     return Nnet1(layers, input_dim, output_dim)
+
+
+def first_column_scale(transform: Path) -> float | None:
+    """What a feature transform multiplies the first column by, to give it unit variance; None if it does more."""
+    with open_object(transform) as reader:
+        scales = [layer.first_scale for layer in read_network(reader).layers]
+    return None if None in scales else math.prod(scale or 0.0 for scale in scales)
 
 
 def in_series(layers: Sequence[Layer]) -> Layer:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from bridge.blas import product
 from bridge.errors import InputError
 from bridge.importer.nnet3 import ir
 from bridge.importer.nnet3.ir import Edge, Node, Weights
@@ -114,7 +115,7 @@ def _absorb_inputs(node: Node, _: Readers) -> bool:
             terms += zip(inner, np.split(weights, np.cumsum([e.dim for e in inner])[:-1], axis=1), strict=True)
         elif isinstance(op, ir.Mix) and len(inner) == 1:
             terms.append((inner[0], (weights * op.scales[0]).astype(np.float32)))
-            bias = bias + weights @ op.shift
+            bias = bias + product(weights, op.shift)
         else:
             terms.append((edge, weights))
             continue
@@ -191,8 +192,8 @@ def _absorb_linear(node: Node, readers: Readers) -> bool:
         for edge, weights in zip(node.inputs, op.weights, strict=True):
             if edge.node is first:
                 exact = weights.astype(np.float64)
-                terms += [(e, exact @ w) for e, w in zip(_through(edge), first.op.weights, strict=True)]
-                bias = bias + exact @ first.op.bias
+                terms += [(e, product(exact, w)) for e, w in zip(_through(edge), first.op.weights, strict=True)]
+                bias = bias + product(exact, first.op.bias)
             else:
                 terms.append((edge, weights))
         _set_linear(node, terms, bias)

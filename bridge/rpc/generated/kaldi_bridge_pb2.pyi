@@ -46,6 +46,7 @@ class RecognizeRequest(_message.Message):
     MODEL_ID_FIELD_NUMBER: _builtins.int
     GRAPH_ID_FIELD_NUMBER: _builtins.int
     AUDIO_FIELD_NUMBER: _builtins.int
+    HEADERLESS_FIELD_NUMBER: _builtins.int
     SPLIT_CHANNELS_FIELD_NUMBER: _builtins.int
     PHRASES_FIELD_NUMBER: _builtins.int
     model_name: _builtins.str
@@ -54,7 +55,9 @@ class RecognizeRequest(_message.Message):
     graph_id: _builtins.str
     """A Model.graph_id."""
     audio: _builtins.bytes
-    """The bytes of a WAV, FLAC, MP3, Ogg or other audio file, at any rate."""
+    """The bytes of a WAV, FLAC, MP3, Ogg, m4a, WebM or other audio or video file, at any rate."""
+    headerless: _builtins.str
+    """What it is if it has no header: "gsm", "g722", "g729", "ulaw", "alaw", "sln" or "sln16"."""
     split_channels: _builtins.bool
     """Give a transcript of each channel, not one of their mix."""
     @_builtins.property
@@ -71,12 +74,13 @@ class RecognizeRequest(_message.Message):
         model_id: _builtins.str = ...,
         graph_id: _builtins.str = ...,
         audio: _builtins.bytes = ...,
+        headerless: _builtins.str = ...,
         split_channels: _builtins.bool = ...,
         phrases: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "graph_id", b"graph_id", "model_id", b"model_id", "model_name", b"model_name", "phrases", b"phrases", "split_channels", b"split_channels"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "graph_id", b"graph_id", "headerless", b"headerless", "model_id", b"model_id", "model_name", b"model_name", "phrases", b"phrases", "split_channels", b"split_channels"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -240,7 +244,9 @@ class LiveRequest(_message.Message):
     CONFIG_FIELD_NUMBER: _builtins.int
     AUDIO_FIELD_NUMBER: _builtins.int
     audio: _builtins.bytes
-    """Mono, signed 16-bit little-endian samples with no header. Any number of bytes, even an odd one."""
+    """Mono, signed 16-bit little-endian samples. Any number of bytes, even an odd one. The first may be
+    a WAV header, which is followed if its samples are 16-bit and at sample_rate. Other audio is refused.
+    """
     @_builtins.property
     def config(self) -> Global___LiveConfig:
         """The first message, and only that."""
@@ -781,6 +787,7 @@ class Model(_message.Message):
     RECOGNIZES_LIVE_FIELD_NUMBER: _builtins.int
     TAKES_PHRASES_FIELD_NUMBER: _builtins.int
     GRAPH_ID_FIELD_NUMBER: _builtins.int
+    SYSTEM_ID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Names the weights: the SHA-256 of the network's file, in hex, then "+" and that of the feature
     transform if there is one. A file from `kaldi-bridge import` has the id of what it was made from.
@@ -809,6 +816,8 @@ class Model(_message.Message):
     """Whether its graph is in two halves, so that a list of phrases can replace the language model."""
     graph_id: _builtins.str
     """Names the content of its graph, words and rescoring models; empty if it has no graph."""
+    system_id: _builtins.str
+    """Changes whenever anything that decides its words does, also its features and beams."""
     @_builtins.property
     def replaced_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The last few ids that it had before reloads."""
@@ -834,10 +843,11 @@ class Model(_message.Message):
         recognizes_live: _builtins.bool = ...,
         takes_phrases: _builtins.bool = ...,
         graph_id: _builtins.str = ...,
+        system_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "files", b"files", "frame_subsampling_factor", b"frame_subsampling_factor", "graph_id", b"graph_id", "id", b"id", "input_dim", b"input_dim", "ivector_dim", b"ivector_dim", "name", b"name", "output_dim", b"output_dim", "precision", b"precision", "recognizes", b"recognizes", "recognizes_live", b"recognizes_live", "replaced_ids", b"replaced_ids", "sample_rate", b"sample_rate", "takes_phrases", b"takes_phrases", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "files", b"files", "frame_subsampling_factor", b"frame_subsampling_factor", "graph_id", b"graph_id", "id", b"id", "input_dim", b"input_dim", "ivector_dim", b"ivector_dim", "name", b"name", "output_dim", b"output_dim", "precision", b"precision", "recognizes", b"recognizes", "recognizes_live", b"recognizes_live", "replaced_ids", b"replaced_ids", "sample_rate", b"sample_rate", "system_id", b"system_id", "takes_phrases", b"takes_phrases", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

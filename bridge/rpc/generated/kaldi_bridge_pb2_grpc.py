@@ -111,8 +111,9 @@ class BridgeServicer:
     def RecognizeStream(self, request_iterator, context):
         """Live recognition. Send a LiveConfig, then samples as they come, and close your side at the end of
         the audio. Read while you write: partial results come as the speech goes on, and a final one as
-        each utterance ends. They depend on the audio alone, not on how it is cut into messages. A stream
-        that sends nothing, or is not read, for 30 s is cancelled.
+        each utterance ends. They depend on the audio alone, not on how it is cut into messages. When
+        nothing has come for 3 s, the utterance ends; the stream may go on at any time. A stream that is
+        not read for 30 s is cancelled.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -70,8 +70,9 @@ class BridgeStub:
     RecognizeStream: _grpc.StreamStreamMultiCallable[_kaldi_bridge_pb2.LiveRequest, _kaldi_bridge_pb2.LiveResponse]
     """Live recognition. Send a LiveConfig, then samples as they come, and close your side at the end of
     the audio. Read while you write: partial results come as the speech goes on, and a final one as
-    each utterance ends. They depend on the audio alone, not on how it is cut into messages. A stream
-    that sends nothing, or is not read, for 30 s is cancelled.
+    each utterance ends. They depend on the audio alone, not on how it is cut into messages. When
+    nothing has come for 3 s, the utterance ends; the stream may go on at any time. A stream that is
+    not read for 30 s is cancelled.
     """
 
 @_typing.type_check_only
@@ -96,8 +97,9 @@ class BridgeAsyncStub(BridgeStub):
     RecognizeStream: _aio.StreamStreamMultiCallable[_kaldi_bridge_pb2.LiveRequest, _kaldi_bridge_pb2.LiveResponse]  # type: ignore[assignment]
     """Live recognition. Send a LiveConfig, then samples as they come, and close your side at the end of
     the audio. Read while you write: partial results come as the speech goes on, and a final one as
-    each utterance ends. They depend on the audio alone, not on how it is cut into messages. A stream
-    that sends nothing, or is not read, for 30 s is cancelled.
+    each utterance ends. They depend on the audio alone, not on how it is cut into messages. When
+    nothing has come for 3 s, the utterance ends; the stream may go on at any time. A stream that is
+    not read for 30 s is cancelled.
     """
 
 class BridgeServicer(metaclass=_abc_1.ABCMeta):
@@ -155,8 +157,9 @@ class BridgeServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_kaldi_bridge_pb2.LiveResponse], _abc.AsyncIterator[_kaldi_bridge_pb2.LiveResponse]]:
         """Live recognition. Send a LiveConfig, then samples as they come, and close your side at the end of
         the audio. Read while you write: partial results come as the speech goes on, and a final one as
-        each utterance ends. They depend on the audio alone, not on how it is cut into messages. A stream
-        that sends nothing, or is not read, for 30 s is cancelled.
+        each utterance ends. They depend on the audio alone, not on how it is cut into messages. When
+        nothing has come for 3 s, the utterance ends; the stream may go on at any time. A stream that is
+        not read for 30 s is cancelled.
         """
 
 def add_BridgeServicer_to_server(servicer: BridgeServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

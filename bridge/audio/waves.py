@@ -4,12 +4,16 @@ import io
 import math
 import struct
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import soundfile
 from numpy.typing import NDArray
 
+from bridge.audio import wav
+from bridge.audio.files import AudioFile
+from bridge.audio.headerless import headerless_kind
+from bridge.audio.parts import Part
 from bridge.errors import InputError, error_context
 from bridge.kaldi.objects import ObjectReader
 from bridge.kaldi.readers import permissive_reading
@@ -18,8 +22,6 @@ from bridge.kaldi.specifiers import parse_rspecifier, split_offset
 from bridge.kaldi.streams import is_file_name, open_input
 from bridge.kaldi.text import read_map, split_words
 
-# A program that writes to a pipe cannot know the size, and claims 0 or at least this much.
-_UNKNOWN_SIZE = 0x7FFF0000
 # As in extract-segments, a segment may end this long after its recording.
 _OVERSHOOT_SECONDS = 0.5
 
@@ -31,8 +33,11 @@ class Wave(NamedTuple):
     rate: int
 
 
-def read_waves(rspecifier: str, segments: str = "") -> Iterator[tuple[str, Wave]]:
-    """Each recording, or each line of the file `segments` in its order. Every wave has one channel."""
+def read_waves(rspecifier: str, segments: str = "", channel: int | None = None) -> Iterator[tuple[str, Wave]]:
+    """Each recording, or each line of the file `segments` in its order.
+
+    Every wave has one channel: the one that its segment names, else `channel`, else its only one.
+    """
     spec = parse_rspecifier(rspecifier)
     if not spec.is_script:
         if segments:
@@ -41,7 +46,7 @@ def read_waves(rspecifier: str, segments: str = "") -> Iterator[tuple[str, Wave]
             reader = ObjectReader(stream)
             while (key := read_key(reader)) is not None:
                 with error_context(f"key {key}"):
-                    wave = _mono(_decode(_read_record(reader)), None)
+                    wave = _mono(_decode(_read_record(reader)), channel)
                 yield key, wave
         return
     locations = read_map(spec.rxfilename)
@@ -50,12 +55,12 @@ def read_waves(rspecifier: str, segments: str = "") -> Iterator[tuple[str, Wave]
     for key, line in parts.items():
         part = None
         with permissive_reading(spec), error_context(f"{segments or spec.rxfilename}: key {key}"):
-            recording, start, end, channel = _parse_segment(line)
+            recording, start, end, chosen = _parse_segment(line)
             if recording not in locations:
                 raise InputError(f"{spec.rxfilename} has no recording {recording}")
             if recording not in loaded:
                 loaded = {recording: _load(locations[recording])}
-            part = _cut(_mono(loaded[recording], channel), start, end)
+            part = _cut(_mono(loaded[recording], channel if chosen is None else chosen), start, end)
         if part is not None:
             yield key, part
 
@@ -75,31 +80,7 @@ def _load(location: str) -> Wave:
         with open_input(location) as stream:
             in_archive = split_offset(location)[1] is not None
             content = _read_record(ObjectReader(stream)) if in_archive else stream.read()
-        if is_file_name(location):
-            check_whole(content, len(content))
-        return _decode(with_true_size(content, len(content)))
-
-
-def check_whole(head: bytes, size: int) -> None:
-    """Refuse a WAV file of `size` bytes whose header, in `head`, claims more. libsndfile would read what there is."""
-    claimed = int.from_bytes(head[4:8], "little") + 8 if head.startswith(b"RIFF") else 0
-    if size + 1 < claimed < _UNKNOWN_SIZE:  # a file may lack its last pad byte, which is harmless
-        raise InputError(f"the data is cut short: expected {claimed} bytes, found {size}")
-
-
-def with_true_size(head: bytes, size: int) -> bytes:
-    """The start of a WAV file of `size` bytes, with that size in its header.
-
-    libsndfile takes a WAV header's size of 0 at its word. As in Kaldi, it means the rest of the data.
-    """
-    at = 12
-    while head.startswith(b"RIFF") and at + 8 <= len(head):
-        name, claimed = struct.unpack_from("<4sI", head, at)
-        if name == b"data" and not (claimed and head[4:8].strip(b"\0")):
-            riff_size, data_size = (struct.pack("<I", min(size - end, 2**32 - 1)) for end in (8, at + 8))
-            return b"".join([b"RIFF", riff_size, head[8 : at + 4], data_size, memoryview(head)[at + 8 :]])
-        at = len(head) if name == b"data" else at + 8 + claimed + claimed % 2
-    return head
+        return _decode(content, headerless_kind(Path(location)), is_piped=not is_file_name(location))
 
 
 def _read_record(reader: ObjectReader) -> bytes:
@@ -108,11 +89,18 @@ def _read_record(reader: ObjectReader) -> bytes:
     return head + reader.read(struct.unpack("<I", head[4:])[0])
 
 
-def _decode(content: bytes) -> Wave:
-    try:
-        return Wave(*soundfile.read(io.BytesIO(content), dtype="float32", always_2d=True))
-    except soundfile.LibsndfileError as error:
-        raise InputError(f"expected audio: {error.error_string}") from None
+def _decode(content: bytes, headerless: str = "", *, is_piped: bool = False) -> Wave:
+    """As in Kaldi, a WAV header's size is taken at its word, unless a pipe that has succeeded gave less."""
+    parts = None
+    header = wav.SIGNATURE.match(content) and wav.read_header(lambda offset, size: content[offset : offset + size])
+    if header and header.data_size and ((end := header.data_start + header.data_size) <= len(content) or is_piped):
+        parts = [Part(0, min(end, len(content)), header)]
+    blocks = list(AudioFile(io.BytesIO(content), headerless, parts).blocks())
+    if len({(samples.shape[1], rate) for samples, rate in blocks}) > 1:
+        raise InputError("it is joined from recordings with different rates or channels: expected one of each")
+    if not blocks:
+        return Wave(np.empty((0, 1), np.float32), header.rate if header else 16000)
+    return Wave(np.concatenate([block.samples for block in blocks]), blocks[0].rate)
 
 
 def _mono(wave: Wave, channel: int | None) -> Wave:
