@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
+from bridge.kaldi.text import read_map
+
 from support import DEMO, bridge, layer, nnet3, run, shell
 
 SYSTEM = DEMO / "system"
@@ -101,3 +103,31 @@ def online_layout(flat, folder):
         f"--ivector-extraction-config={home}/conf/ivector_extractor.conf\n{SETTINGS}"
     )
     return Path(folder)
+
+
+def audio_data(count=6):
+    Path("data").mkdir()
+    write_scp(WAVS[:count], "data/wav.scp")
+    Path("data/text").write_text("".join((SYSTEM / "test/text").read_text().splitlines(keepends=True)[:count]))
+
+
+def copy_demo():
+    """The demo as `model`, with its own graph. Returns the ids of the words that a language model has."""
+    shutil.copytree(SYSTEM / "exp", "model")
+    shutil.copytree(SYSTEM / "graph", "model/graph")
+    audio_data()
+    ids = read_map("model/graph/words.txt")
+    ids |= {word: str(len(ids) + index) for index, word in enumerate(["<s>", "</s>"]) if word not in ids}
+    return {word: number for word, number in ids.items() if word not in ("<eps>", "#0")}
+
+
+def add_rescoring(ids, forbidden=None):
+    """The old model costs nothing, and the new one next to nothing but for one word."""
+    unigrams = "".join(f"{-30 if word == forbidden else -0.001}\t{ids[word]}\n" for word in ids)
+    header = f"\\data\\\nngram 1={len(ids)}\nngram 2=1\n\n\\1-grams:\n"
+    Path("lm").write_text(f"{header}{unigrams}\n\\2-grams:\n-0.001\t{ids['<s>']} {ids['</s>']}\n\n\\end\\\n")
+    Path("model/rescore").mkdir()
+    run(
+        "arpa-to-const-arpa", f"--bos-symbol={ids['<s>']}", f"--eos-symbol={ids['</s>']}", "lm", "model/rescore/G.carpa"
+    )
+    run("fstcompile", "-", "model/rescore/G.fst", input="".join(f"0 0 {n} {n}\n" for n in ids.values()) + "0\n")

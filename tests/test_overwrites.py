@@ -6,13 +6,16 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from ctc_systems import lay_out
 from support import (
     BRIDGE,
+    assert_same,
     bridge,
     dnn,
+    onnx_model,
     random_table,
     read_table,
     refused,
@@ -113,3 +116,16 @@ with open_writer("ark:" + sys.argv[1]) as write:
         assert list(read_table(table)) == ["u000"]
         run(sys.executable, "-c", code, path)
         assert read_table(table)["new"].shape == (9000, 9)
+
+
+def test_a_model_that_changes_nothing_may_run_twice():
+    onnx_model("same.onnx", "(float[B,T,2] x) => (float[B,T,2] y) { y = Identity(x) }")
+    onnx_model("relu.onnx", "(float[B,T,2] x) => (float[B,T,2] y) { y = Relu(x) }")
+    write_table("ark:in.ark", table := {"a": np.ones((3, 2), "f"), "b": -np.ones((4, 2), "f")})
+    for rspecifier in ("ark:in.ark", "ark:in.ark", "ark:cat in.ark |"):
+        bridge("nnet-forward", "same.onnx", rspecifier, "ark:out.ark")
+        assert_same(read_table("ark:out.ark"), table)
+    assert shell(f"cat out.ark | {BRIDGE} nnet-forward relu.onnx ark:- ark:out.ark", check=False).returncode
+    assert_same(read_table("ark:out.ark"), table)
+    bridge("nnet-forward", "relu.onnx", "ark:in.ark", "ark:out.ark")
+    assert not read_table("ark:out.ark")["b"].any()

@@ -9,8 +9,10 @@ from bridge.errors import OverloadError
 
 # The share of the cores that live streams may fill. Speech is bursty, so beyond this results begin to come late.
 _FULL = 0.8
-# The cost of speech is averaged over about this many seconds of it. A trial counts for as much as a minute.
-_MEMORY_SECONDS, _TRIAL_SECONDS = 300.0, 60.0
+# The cost of speech is averaged over about this many seconds of it. A trial counts for far less.
+_MEMORY_SECONDS, _TRIAL_SECONDS = 300.0, 10.0
+# What a trial leaves out: the lattices, and caches that many streams share. And what gRPC's threads take for a stream.
+_TRIAL_SHARE, _TRANSPORT_CORES = 0.7, 0.004
 
 
 class SpeechCost:
@@ -18,14 +20,14 @@ class SpeechCost:
 
     def __init__(self, trial: float) -> None:
         """`trial` is the cost to assume until real speech has shown another."""
-        self._spent, self._heard = trial * _TRIAL_SECONDS, _TRIAL_SECONDS
+        self._spent, self._heard = trial / _TRIAL_SHARE * _TRIAL_SECONDS, _TRIAL_SECONDS
         self._lock = threading.Lock()
 
     @property
     def cores(self) -> float:
         """What one stream takes while its speaker talks."""
         with self._lock:
-            return self._spent / self._heard
+            return self._spent / self._heard + _TRANSPORT_CORES
 
     def count(self, seconds: float, processor_seconds: float) -> None:
         """Note what some seconds of speech took."""

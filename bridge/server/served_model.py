@@ -42,7 +42,8 @@ from bridge.server.live_load import SpeechCost
 
 log = logging.getLogger(__name__)
 
-_TRIAL_SECONDS = 5
+_TRIAL_SECONDS = 4
+_NO_ENDPOINTS = {f"rule{number}.min-utterance-length": 2 * _TRIAL_SECONDS for number in "12345"}
 
 
 @dataclass(frozen=True)
@@ -182,18 +183,21 @@ class ServedModel(contextlib.ExitStack):
         """Take a made-up voice through every stage, which also loads the compiled code. Time it as a live stream."""
         rate = transcriber.input.rate
         voice = babble(_TRIAL_SECONDS, rate)
-        if isinstance(transcriber.setup, DecodeSetup) and not (transcriber.token_check or self.trial_failure):
-            samples = as_float(np.frombuffer(voice, "<i2"))[:rate, None]
+        if isinstance(transcriber.setup, DecodeSetup) and not self.trial_failure:
+            samples = as_float(np.frombuffer(voice, "<i2"))[: rate // 4, None]  # too short for a test of tokens
             with contextlib.suppress(NoPathError):
                 transcribe_blocks(transcriber, [(samples, rate)], split_channels=False)
         if self.live:
-            list(live_results(self.live, [voice[: 2 * rate]], rate, {}))
-            with contextlib.closing(LiveStream(self.live, rate, {})) as stream:
-                start = time.thread_time()  # other threads may be serving
-                list(stream.push(voice))
-                list(stream.finish())
-                spent = time.thread_time() - start + stream.profile.inference_seconds
-            self.speech_cost = SpeechCost(spent / stream.seconds)
+            list(live_results(self.live, [voice[: rate // 2]], rate, {}))
+            self.speech_cost = SpeechCost(min(_live_cost(self.live, voice, rate) for _ in range(2)))
+
+
+def _live_cost(system: LiveSystem, voice: bytes, rate: int) -> float:
+    """The processor time for a second of a stream. The lattice at its end is left out: babble's can be huge."""
+    with contextlib.closing(LiveStream(system, rate, _NO_ENDPOINTS)) as stream:
+        start = time.thread_time()  # other threads may be serving
+        list(stream.push(voice))
+        return (time.thread_time() - start + stream.profile.inference_seconds) / stream.seconds
 
 
 def _gives_only_scores(error: BridgeError, folder: ModelFolder, overrides: DecodeOverrides, model: LocalModel) -> bool:

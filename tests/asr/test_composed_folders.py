@@ -187,3 +187,31 @@ def test_a_list_may_be_saved_as_editors_save_it(graphs):
     assert texts(*system("graph"), "--phrases=phrases", LISTED[0]) == [phrase]
     Path("phrases").write_text(phrase, "latin-1")
     assert "phrases: line 1: expected UTF-8" in refused("transcribe", *system("graph"), "--phrases=phrases", WAVS[0])
+
+
+def test_a_list_may_be_typed_as_sentences_or_come_from_vosk(graphs, local):
+    first, second = PHRASES[:2]
+    plain = [local.transcribe(path, phrases=[first, second]).text for path in (*LISTED[:2], OTHERS[-1])]
+    assert plain == [first, second, "[unk]"]
+    for content in (
+        f'{first.capitalize()}.\n\n- "{second.upper().replace(" ", ", ", 1)}!"\n',
+        f"{first} [unk]\n[unk] {second}\n",
+        json.dumps([first, second, "[unk]"], indent=1),
+    ):
+        Path("phrases").write_text(content)
+        assert texts(*system(graphs["ngram"]), "--phrases=phrases", *LISTED[:2], OTHERS[-1]) == plain
+    Path("phrases").write_text(f'["{first}",')
+    assert "expected a JSON list" in refused("transcribe", *system(graphs["ngram"]), "--phrases=phrases", WAVS[0])
+
+
+@pytest.mark.parametrize("pause", [0, 2.5])
+def test_a_phrase_that_is_longer_than_a_segment_is_heard_whole(local, pause):
+    parts = [np.append(samples(path), np.zeros(int(pause * RATE), np.int16)) for path in WAVS[:17]]
+    phrase, audio = " ".join(TEXTS[path.stem] for path in WAVS[:17]), np.concatenate(parts)
+    heard = local.transcribe(audio, RATE, phrases=[phrase, "goodbye"])
+    assert heard.text == phrase
+    last = heard.words[-len(TEXTS[WAVS[16].stem].split())]
+    assert last.start == pytest.approx((len(audio) - len(parts[-1])) / RATE, abs=0.3)
+    assert [result.text for result in local.stream([audio], RATE, phrases=[phrase]) if result.final] == [phrase]
+    with pytest.raises(BridgeError, match="at most 250 in a live stream"):
+        list(local.stream([audio], RATE, phrases=["call " * 251]))

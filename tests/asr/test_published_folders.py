@@ -1,9 +1,12 @@
 """Model folders as Vosk and prepare_online_decoding.sh leave them, in every command; and `decode` from audio."""
 
+import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+import soundfile
 
 from bridge.api import Client
 from bridge.kaldi.text import read_map
@@ -11,15 +14,20 @@ from bridge.kaldi.text import read_map
 from speech_systems import (
     DEMO_MODEL,
     EXTRACTOR,
+    RATE,
     SYSTEM,
     WAVS,
+    add_rescoring,
+    audio_data,
+    copy_demo,
     flat_layout,
     online_layout,
+    samples,
     transcribe,
     vosk_layout,
     write_scp,
 )
-from support import bridge, layer, nnet3, refused, run, server, shell
+from support import BRIDGE, assert_same, bridge, layer, nnet3, outputs, refused, run, server, shell
 
 LAYOUTS = {"flat": lambda flat, folder: shutil.copytree(flat, folder), "vosk": vosk_layout, "online": online_layout}
 
@@ -27,12 +35,6 @@ LAYOUTS = {"flat": lambda flat, folder: shutil.copytree(flat, folder), "vosk": v
 @pytest.fixture(scope="module")
 def flat(tmp_path_factory):
     return flat_layout(tmp_path_factory.mktemp("flat"))
-
-
-def audio_data(count=6):
-    Path("data").mkdir()
-    write_scp(WAVS[:count], "data/wav.scp")
-    Path("data/text").write_text("".join((SYSTEM / "test/text").read_text().splitlines(keepends=True)[:count]))
 
 
 def texts(arguments):
@@ -149,28 +151,6 @@ def test_decode_takes_segments_and_notices_a_changed_config():
     assert "already done" not in bridge(*command).stderr
 
 
-def copy_demo():
-    """The demo as `model`, with its own graph. Returns the ids of the words that a language model has."""
-    shutil.copytree(SYSTEM / "exp", "model")
-    shutil.copytree(SYSTEM / "graph", "model/graph")
-    audio_data()
-    ids = read_map("model/graph/words.txt")
-    ids |= {word: str(len(ids) + index) for index, word in enumerate(["<s>", "</s>"]) if word not in ids}
-    return {word: number for word, number in ids.items() if word not in ("<eps>", "#0")}
-
-
-def add_rescoring(ids, forbidden=None):
-    """The old model costs nothing, and the new one next to nothing but for one word."""
-    unigrams = "".join(f"{-30 if word == forbidden else -0.001}\t{ids[word]}\n" for word in ids)
-    header = f"\\data\\\nngram 1={len(ids)}\nngram 2=1\n\n\\1-grams:\n"
-    Path("lm").write_text(f"{header}{unigrams}\n\\2-grams:\n-0.001\t{ids['<s>']} {ids['</s>']}\n\n\\end\\\n")
-    Path("model/rescore").mkdir()
-    run(
-        "arpa-to-const-arpa", f"--bos-symbol={ids['<s>']}", f"--eos-symbol={ids['</s>']}", "lm", "model/rescore/G.carpa"
-    )
-    run("fstcompile", "-", "model/rescore/G.fst", input="".join(f"0 0 {n} {n}\n" for n in ids.values()) + "0\n")
-
-
 def add_rnnlm(ids, forbidden):
     """A network that always predicts 1, so that a word's score is its embedding."""
     (folder := Path("model/rnnlm")).mkdir()
@@ -211,3 +191,98 @@ def test_a_folders_language_models_replace_the_graphs(by):
         assert "rnnlm/final.raw and " in refused("transcribe", "--model=model", WAVS[0])
         Path("model/rnnlm/word_feats.txt").unlink()
         assert "expected word_feats.txt" in refused("transcribe", "--model=model", WAVS[0])
+
+
+def test_a_segment_that_rescoring_leaves_no_path_keeps_its_first_words():
+    ids, before = copy_demo(), texts(["--model=model", *WAVS[:3]])
+    add_rescoring(ids)
+    run("fstcompile", "-", "model/rescore/G.fst", input="0 1 9999 9999\n1\n")
+    done = bridge("transcribe", "--model=model", *WAVS[:3])
+    assert dict(line.split(" ", 1) for line in done.stdout.splitlines()) == before
+    assert done.stderr.count("first-pass words") == 3
+
+
+@pytest.fixture(scope="module")
+def expected(flat):
+    return transcribe(f"--model={flat}", WAVS[0])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_files_of_other_layouts_are_not_read(flat, expected, layout):
+    shell(
+        """mkdir -p conf; echo --num-ceps=13 --low-freq=900 | tr ' ' '\\n' | tee conf/mfcc_hires.conf > mfcc_hires.conf
+        echo --norm-vars=true > cmvn_opts; echo --delta-order=1 > delta_opts; echo no > final.feature_transform""",
+        cwd=LAYOUTS[layout](flat, "model"),
+    )
+    if layout != "online":
+        shell(
+            "echo 1 | tee frame_subsampling_factor > ivector/online_cmvn_iextractor; echo no > final.nnet", cwd="model"
+        )
+    assert transcribe("--model=model", WAVS[0]) == expected
+
+
+def test_a_table_of_words_inside_the_graph_comes_first(flat, expected):
+    shell("fstsymbols --osymbols=words.txt HCLG.fst a.fst; mv a.fst HCLG.fst", cwd=shutil.copytree(flat, "model"))
+    Path("model/words.txt").write_text("".join(f"stale{number} {number}\n" for number in range(999)))
+    assert transcribe("--model=model", WAVS[0]) == expected
+    Path("model/words.txt").unlink()
+    assert transcribe("--model=model", WAVS[0]) == expected
+    audio_data(1)
+    bridge("decode", "--model=model", "--data=data", "--out=out")
+    assert set(read_map("out/text")[WAVS[0].stem].split()) <= set(read_map(flat / "words.txt"))
+
+
+def test_a_config_that_the_models_statistics_contradict_is_refused(flat):
+    shutil.copytree(SYSTEM / "exp", "exp")
+    for folder, witness in ((shutil.copytree(flat, "flat"), "global_cmvn.stats"), ("exp", "final.feature_transform")):
+        Path(folder, "mfcc.conf").write_text("")
+        assert re.search(f"mfcc.conf .*{witness}", refused("transcribe", f"--model={folder}", DEMO_MODEL[1], WAVS[0]))
+
+
+def test_a_model_as_it_was_downloaded_works_or_the_cause_is_named(flat, expected):
+    shutil.copytree(flat, "unpacked/vosk-model/vosk-model")
+    shell("mkdir -p unpacked/__MACOSX/vosk-model")
+    assert transcribe("--model=unpacked", WAVS[0]) == expected
+    assert "is an archive: unpack it" in refused(
+        "transcribe", f"--model={shutil.make_archive('m', 'zip', flat)}", WAVS[0]
+    )
+    for name in ("ivector/final.ie", "words.txt", "HCLG.fst", "final.mdl"):
+        folder = shutil.copytree(flat, Path("cloned"))
+        (folder / name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:1f\nsize 9\n")
+        assert f"{name}: it is a Git LFS pointer" in refused("transcribe", f"--model={folder}", WAVS[0])
+        shutil.rmtree(folder)
+    shutil.copytree(flat, "unpacked/vosk-model/other")
+    assert "holds 2 models" in refused("transcribe", "--model=unpacked", WAVS[0])
+
+
+@pytest.mark.parametrize(("home", "config"), [(".", "mfcc_hires.conf"), ("model", "mfcc-hires.conf")])
+def test_zamias_layouts(flat, expected, home, config):
+    shell(
+        f"""set -e; mkdir -p z/{{conf,model,{home}/ivectors_test_hires/conf}}; cd z
+        cp -r {flat}/final.mdl {SYSTEM}/graph model; cp -r {flat}/ivector {home}/extractor
+        cp {flat}/mfcc.conf conf/{config}; echo --use-energy=false > conf/mfcc.conf
+        echo --norm-means=false --norm-vars=false > model/cmvn_opts; mv {home}/extractor/online_cmvn.conf conf
+        cd {home}; xargs < extractor/splice.conf > extractor/splice_opts
+        mv extractor/splice.conf ivectors_test_hires/conf"""
+    )
+    for model in ("z", "z/model"):
+        assert transcribe(f"--model={model}", "--beam=13", "--lattice-beam=6", WAVS[0]) == expected
+
+
+def test_an_extractor_may_be_named_by_kaldis_config(flat, expected):
+    online_layout(flat, "elsewhere")
+    shutil.copytree(flat, "model", ignore=shutil.ignore_patterns("ivector"))
+    assert transcribe("--model=model", "--ivector-extractor=elsewhere/conf/ivector_extractor.conf", WAVS[0]) == expected
+
+
+def test_options_that_kaldi_takes_in_a_folders_configs(flat, expected):
+    shell("echo --endpoint.silence-phones= >> conf/model.conf", cwd=vosk_layout(flat, "model"))
+    shell("printf '%s\\n' --channel=1 --min-duration=1.5 --dither=0 >> model/conf/mfcc.conf")
+    Path("raw").write_bytes((audio := samples(WAVS[0])).tobytes())
+    assert transcribe("--model=model", "--live", f"--rate={RATE}", "raw")
+    soundfile.write("two.wav", np.stack([audio[::-1], audio], axis=1), RATE)
+    soundfile.write("short.wav", np.stack([audio, audio], axis=1)[:RATE], RATE)
+    assert transcribe("--model=model", "two.wav")[0]["words"] == expected[0]["words"]
+    waves = write_scp([Path("short.wav"), Path("two.wav")])
+    theirs = outputs("compute-mfcc-feats", "--config=model/conf/mfcc.conf", waves)
+    assert_same(outputs(BRIDGE, "features", "--model=model", waves), theirs, 5e-3)

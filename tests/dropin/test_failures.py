@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support import BRIDGE, read_table, running, server, shell, wait_for, write_table
+from support import BRIDGE, dnn, random_table, read_table, run, running, server, shell, wait_for, write_table
 
 MODEL = ["--no-softmax=true", "--feature-transform=exp/final.feature_transform", "exp/final.nnet"]
 DECODER = ["latgen-faster-mapped", "--beam=4", "--allow-partial", "exp/final.mdl", "graph/HCLG.fst"]
@@ -53,3 +53,9 @@ def test_the_decoder_fails_when_we_are_killed_between_utterances(table):
         wait_for(lambda: Path("words").exists() and Path("words").read_text().count("\n") == len(table) - 1)
         forward.kill()
         assert decoder.wait() != 0
+
+
+def test_a_reader_that_has_read_enough_leaves_no_error_in_the_log():
+    feats = write_table("ark:feats", random_table([5000] * 20, 6))
+    done = run("feat-to-dim", f"ark:{BRIDGE} nnet-forward {dnn('net')} {feats} ark:- |", "-")
+    assert (done.stdout, "ERROR" in done.stderr) == ("5\n", False)

@@ -198,3 +198,17 @@ def test_breton(tmp_path):
     reports = (run("compute-wer", "--text", "ark:data/text", f"ark:{name}") for name in ("transcribed", "kaldi/text"))
     from_audio, from_features = (float(report.stdout.split()[1]) for report in reports)
     assert from_audio <= from_features
+
+
+def test_determinising_at_the_widest_beams_adds_no_more_memory_than_kaldis_does(speech):
+    write_table("ark:one", dict([next(iter(read_table(speech[2]).items()))]))
+    options = ["--allow-partial", "--beam=20", "--lattice-beam=20", "--word-determinize=false"]
+    peak = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True); print(r.getrusage(-1)[2])"
+
+    def added(program):
+        commands = ([*program, *options, f"--determinize-lattice={flag}"] for flag in ("true", "false"))
+        peaks = [run(sys.executable, "-c", peak, *c, *speech[:2], "ark:one", "ark:/dev/null").stdout for c in commands]
+        return int(peaks[0]) - int(peaks[1])
+
+    added(OURS)  # it may compile
+    assert added(OURS) < added(["latgen-faster-mapped"])
