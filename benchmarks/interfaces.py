@@ -17,7 +17,7 @@ from benchmarks.report import Row
 from benchmarks.suites import costs
 from benchmarks.workloads import BRIDGE
 from bridge.api import Client, Recognizer
-from bridge.kaldi.text import read_map
+from bridge.kaldi.text import read_map, write_lines
 
 
 @dataclass
@@ -63,16 +63,18 @@ class Interfaces:
         yield _row("One utterance: `nnet3-latgen-faster`", cost.seconds, theirs.seconds)
 
     def _scripts(self, recipe: Path) -> Iterator[Row]:
-        """Kaldi's side runs once."""
+        """As a recipe runs the script, with its diagnostics and scoring. Each side runs once."""
         shutil.rmtree(folder := Path("recipe"), ignore_errors=True)
         for name in ("data", "exp"):
             shutil.copytree(self.decodes.system / name, folder / name)
-        (folder / "exp/graph/phones.txt").touch()  # the script wants one, and a published model may have none
+        _add_phone_lists(folder / "exp/graph")
+        (folder / "local").mkdir()
+        (folder / "local/score.sh").symlink_to(recipe / "steps/score_kaldi.sh")
         for name in ("steps", "utils"):
             (folder / name).symlink_to(recipe / name)
         ivectors = [str(self.decodes.system / "ivectors")] * bool(self.decodes.ivector_period)
         script = ["steps/nnet3/decode.sh", "--nj", "2", "--acwt", "1", "--post-decode-acwt", "10"]
-        script += ["--skip-scoring", "true", "--skip-diagnostics", "true", "--online-ivector-dir", "".join(ivectors)]
+        script += ["--online-ivector-dir", "".join(ivectors)]
         command = f"cd recipe && {shlex.join([*script, 'exp/graph', 'data', 'exp/decode'])}"
         found = []
         for line in ("", f'eval "$({shlex.join([*BRIDGE, "env"])})"'):
@@ -94,6 +96,17 @@ class Interfaces:
             costs(cost, theirs),
         )
         shutil.rmtree(folder)
+
+
+def _add_phone_lists(graph: Path) -> None:
+    """Write those that the script's diagnostics read, if a published model has left them out."""
+    if (graph / "phones/silence.csl").exists():
+        return
+    positions = read_map(graph / "phones/word_boundary.int")
+    silences = [phone for phone, position in positions.items() if position == "nonword"]
+    write_lines(graph / "phones.txt", ["<eps> 0", *(f"p{phone} {phone}" for phone in positions)])
+    write_lines(graph / "phones/silence.csl", [":".join(silences)])
+    write_lines(graph / "phones/optional_silence.int", silences[:1])
 
 
 def _row(name: str, seconds: float, their_seconds: float) -> Row:

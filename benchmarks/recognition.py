@@ -4,18 +4,25 @@ import json
 import os
 import re
 import shlex
+import shutil
 import sys
 import threading
+import time
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
+import av
 import numpy as np
+import soundfile
 
 from benchmarks.measuring import alternate, difference, measure, server
 from benchmarks.report import Row
 from benchmarks.suites import ROOT, costs
 from benchmarks.workloads import BRIDGE
+from bridge.audio.files import AudioFile
 from bridge.features.front_end import FeatureOverrides, find_extractor, find_front_end
 from bridge.kaldi import programs
 from bridge.kaldi.options import to_arguments
@@ -27,6 +34,12 @@ from bridge.model.folder import ModelFolder
 _BUSY, _OUR_COST, _VOSK_COST = 0.7, 0.04, 0.22
 # Ours go over the recordings this many times, so that the ramps at each end count for little.
 _LIVE_PASSES = 3
+_FILE_KINDS = (
+    ("all.wav", "pcm_s16le", 16000, "mono"),
+    ("all.mp3", "mp3", 44100, "stereo"),
+    ("all.m4a", "aac", 44100, "stereo"),
+    ("all.webm", "libopus", 48000, "mono"),
+)
 
 # Each recording's words, with their confidences.
 Hypotheses = Mapping[str, Sequence[tuple[str, float]]]
@@ -60,9 +73,49 @@ class Recognition:
         details = f"{costs(lowered, cost)}; WER {wer:.2f} against {exact:.2f}"
         yield Row("`transcribe` in int8, against float32", cost.cpu_seconds / lowered.cpu_seconds, None, details)
 
+    def beams(self) -> Iterator[Row]:
+        """Files against Kaldi's online decoder, the fastest peer; and against both peers at a small model's beams."""
+        waves = list(read_map(self.system / "data/wav.scp").values())
+        narrow = _with_beams(ModelFolder.find(self.system / "published"), Path("narrow").absolute(), (10, 3000, 2))
+        vosk = shlex.join([sys.executable, str(Path(__file__).with_name("vosk_peer.py")), str(narrow), *waves])
+        online2 = "`online2-wav-nnet3-latgen-faster`"
+        for name, model, peers in (
+            ("`transcribe`", self.system / "published", {online2: self._online2(self.system / "published")}),
+            ("`transcribe` at 10, 3000, 2", narrow, {"Vosk": vosk, online2: self._online2(narrow)}),
+        ):
+            measure(ours := shlex.join([*BRIDGE, "transcribe", "--device=cpu", f"--model={model}", *waves]))
+            (cost,) = alternate(self.rounds, [ours], cores=1)
+            for peer, command in peers.items():
+                theirs = measure(command, cores=1)
+                yield Row(f"{name}, against {peer}", theirs.cpu_seconds / cost.cpu_seconds, None, costs(cost, theirs))
+
+    def reading(self) -> Iterator[Row]:
+        """What decoding each kind of file takes of `transcribe`'s time, with all of the speech in one file."""
+        recordings = [soundfile.read(path, dtype="int16") for path in read_map(self.system / "data/wav.scp").values()]
+        samples, rate = np.concatenate([samples for samples, _ in recordings]), recordings[0][1]
+        for name, codec, file_rate, layout in _FILE_KINDS:
+            with av.open(name, "w") as file:
+                stream = cast(av.AudioStream, file.add_stream(codec, file_rate, layout=layout))
+                frame = av.AudioFrame.from_ndarray(samples[None], "s16", "mono")
+                frame.sample_rate, frame.pts = rate, 0
+                file.mux([*stream.encode(frame), *stream.encode(None)])
+            with open(name, "rb") as content:
+                start = time.process_time()
+                deque(AudioFile(content).blocks(), maxlen=0)
+                seconds = time.process_time() - start
+            measure(
+                ours := shlex.join([*BRIDGE, "transcribe", "--device=cpu", f"--model={self.system}/published", name])
+            )
+            whole = measure(ours, cores=1).cpu_seconds
+            subject = f"Reading's share of `transcribe`: {Path(name).suffix[1:]}, {file_rate / 1000:g} kHz, {layout}"
+            yield Row(subject, 100 * seconds / whole, 5, f"{seconds:.2f} of {whole:.1f} CPU s", True, "%")
+
     def features(self) -> Iterator[Row]:
         """Without dither, so that the results can be compared; and with it, as the model asks."""
-        (folder, config, extractor), waves = self._front_end(), f"scp:{self.system}/data/wav.scp"
+        (folder, config, extractor), waves = (
+            self._front_end(self.system / "published"),
+            f"scp:{self.system}/data/wav.scp",
+        )
         for dither in (1, 0):
             ours = [
                 *BRIDGE,
@@ -110,7 +163,7 @@ class Recognition:
         ours, busy = total / _LIVE_PASSES, share * total / clients.seconds / usable_cores()
         for name, target, command in (
             ("Vosk", 5, feeder("vosk", model, their_streams, waves)),
-            ("`online2-wav-nnet3-latgen-faster`", 2.5, self._online2()),
+            ("`online2-wav-nnet3-latgen-faster`", 2.5, self._online2(Path(model))),
         ):
             theirs = measure(command).cpu_seconds
             yield Row(f"Live streams, against {name}", theirs / ours, target, f"{ours:.1f} against {theirs:.1f} CPU s")
@@ -126,15 +179,15 @@ class Recognition:
         megabytes = (max(memory for _, memory in samples) - samples[0][1]) / streams
         yield Row("The server's memory for each stream", megabytes, 20, "", True, " MB")
 
-    def _front_end(self) -> tuple[ModelFolder, Path, list[str]]:
+    def _front_end(self, model: Path) -> tuple[ModelFolder, Path, list[str]]:
         """The folder, its MFCC config, and its extractor as Kaldi's options. Also writes spk2utt."""
-        folder = ModelFolder.find(self.system / "published")
+        folder = ModelFolder.find(model)
         extractor = to_arguments({k: v for k, v in vars(find_extractor(folder, FeatureOverrides())).items() if v})
         write_map(Path("spk2utt"), ((key, key) for key in read_map(self.system / "data/wav.scp")))
         return folder, find_front_end(folder, FeatureOverrides(), None).files[0], extractor
 
-    def _online2(self) -> str:
-        folder, config, extractor = self._front_end()
+    def _online2(self, model: Path) -> str:
+        folder, config, extractor = self._front_end(model)
         write_lines(Path("ivector.conf"), extractor)
         options = {
             name: getattr(folder.settings, name) for name in ("acoustic_scale", "beam", "lattice_beam", "max_active")
@@ -155,6 +208,22 @@ class Recognition:
         is_right = np.array([reference == word for reference, word in pairs if word != "<eps>"])
         confidences = np.array([confidence for key in keys for _, confidence in hypotheses[key]])
         return wer, float(np.sign(confidences[is_right][:, None] - confidences[~is_right]).mean() + 1) / 2
+
+
+def _with_beams(model: ModelFolder, folder: Path, beams: tuple[int, int, int]) -> Path:
+    """A published model in Vosk's layout, with that beam, max-active and lattice beam."""
+    shutil.rmtree(folder, ignore_errors=True)
+    graph, config = Path(model.graph or ""), find_front_end(model, FeatureOverrides(), None).files[0]
+    boundaries = next(graph.rglob("word_boundary.int"))
+    parts = {"am/final.mdl": model.network, "conf/mfcc.conf": config, "ivector": model.path / "ivector"}
+    parts |= {f"graph/{name}": graph / name for name in ("HCLG.fst", "words.txt")}
+    for name, target in (parts | {"graph/phones/word_boundary.int": boundaries}).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).symlink_to(target)
+    options: dict[str, object] = dict(zip(("beam", "max_active", "lattice_beam"), beams, strict=True))
+    options |= {"acoustic_scale": 1, "frame_subsampling_factor": model.subsampling}
+    write_lines(folder / "conf/model.conf", [*to_arguments(options), "--endpoint.silence-phones=1:2:3:4:5:6:7:8:9:10"])
+    return folder
 
 
 def _usage(pid: int) -> tuple[float, float]:

@@ -3,4 +3,4 @@
 The Python API is in `bridge.api`. Nothing is imported here, so that each command loads only what it uses.
 """
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
