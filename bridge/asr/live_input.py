@@ -45,7 +45,8 @@ class LiveInput:
         self.ivectors = LiveIvectors(network_input.extractor) if network_input.extractor else None
         self._step = step_frames * self._spectrum.shift
         self._first_step = max(round(_FIRST_STEP_SECONDS * self._spectrum.rate / self._step), 2) * self._step
-        self._has_begun, self._noise = False, np.random.RandomState(0)
+        self._has_sound = self._has_begun = False
+        self._noise = np.random.RandomState(0)
         needs_speech = not all(normaliser.knows_speaker for normaliser in self._normalisers)
         self._opening = network_input.pause_finder() if needs_speech else None
         self.restart()
@@ -78,9 +79,10 @@ class LiveInput:
         what is left is known to be the start.
         """
         step = self._step
-        while len(ahead := self._waiting[: 2 * step]) >= (1 if is_last else 2 * step) and ahead.var() <= SILENT_POWER:
-            self._skip(step)
-        while self._opening and len(self._waiting) >= self._judged + step:
+        while not self._has_sound and len(ahead := self._waiting[: 2 * step]) >= (1 if is_last else 2 * step):
+            self._has_sound = bool(ahead.var() > SILENT_POWER)
+            self._skip(0 if self._has_sound else step)
+        while self._has_sound and self._opening and len(self._waiting) >= self._judged + step:
             heard = self._opening.push(self._waiting[self._judged :], step // self._spectrum.shift, is_last=False)
             self._judged += step
             if self._opening.is_in_pause:

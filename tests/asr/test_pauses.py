@@ -46,3 +46,10 @@ def test_online_cmvn_leaves_pauses_out_too():
     shell(f"{features} | compute-cmvn-stats ark:- exp/global_cmvn_stats.mat")
     with Recognizer("exp", SYSTEM / "graph") as recognizer:
         assert (error_rates(recognizer, with_pauses(8)) < error_rates(recognizer, with_pauses(0)) + 4).all()
+
+
+def test_packet_sizes_do_not_change_where_a_stream_is_taken_to_begin():
+    audio = np.concatenate([np.zeros(5000, np.int16), with_pauses(2)[10000:90000]])
+    with Recognizer(SYSTEM / "exp", SYSTEM / "graph") as recognizer:
+        whole, *cut = (list(recognizer.stream(np.array_split(audio, count), RATE)) for count in (1, 13, 999))
+    assert cut == [whole, whole] != [[], []]
