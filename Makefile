@@ -13,7 +13,7 @@ WITH_KALDI := . $(ROOT)/kaldi_recipes/path.sh &&
 $(foreach name,MODEL GRAPH DATA OUT NJ CMD IVECTORS DEVICE RECIPE SYSTEM COMPOSED,$(eval override $(name) := $$(value $(name))))
 export MODEL GRAPH DATA OUT NJ CMD IVECTORS DEVICE RECIPE SYSTEM COMPOSED
 
-.PHONY: help install kaldi demo demo-system hybrid wav2vec2 decode test lint bench protos check-protos lock
+.PHONY: help install kaldi demo demo-system hybrid wav2vec2 decode test test-checked lint bench protos check-protos lock
 
 help: ## list these targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## /\1|/p' $(ROOT)/Makefile | awk -F'|' '{ printf "  %-13s %s\n", $$1, $$2 }'
@@ -58,6 +58,10 @@ decode: install kaldi ## MODEL= DATA= OUT= [GRAPH= NJ= CMD= IVECTORS= DEVICE=]
 
 test: install kaldi ## run the tests, against Kaldi's programs
 	cd $(ROOT) && .venv/bin/python -m pytest --numprocesses=auto --maxprocesses=8
+
+test-checked: install kaldi ## run the tests of the compiled loops, with every index checked
+	cd $(ROOT) && KALDI_BRIDGE_CHECKED=1 .venv/bin/python -m pytest --numprocesses=auto --maxprocesses=8 \
+	  tests/search tests/features/test_front_end.py tests/test_fuzz_findings.py
 
 lint: install ## ruff, strict mypy and the import order
 	cd $(ROOT) && .venv/bin/ruff check && .venv/bin/ruff format --check

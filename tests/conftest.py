@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -19,7 +20,7 @@ def environment(tmp_path_factory):
     if not os.environ.get("KALDI_PATH") and (ROOT / ".kaldi").exists():
         os.environ["KALDI_PATH"] = str(ROOT / ".kaldi")
     use_kaldi()
-    for name in [name for name in os.environ if name.startswith("KALDI_BRIDGE_") or name == "MAKEFLAGS"]:
+    for name in [name for name in os.environ if re.fullmatch("KALDI_BRIDGE_(?!CHECKED).*|MAKEFLAGS", name)]:
         del os.environ[name]
     os.environ["KALDI_BRIDGE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["KALDI_BRIDGE_SERVER_WAIT"] = "1"

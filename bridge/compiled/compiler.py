@@ -13,10 +13,10 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic, lower_builtin, register_jitable, type_callable
 
 from bridge.compiled import instructions
-from bridge.compiled.kernels import ENTRY, HELPERS, target_machine
+from bridge.compiled.kernels import ENTRY, HELPERS, IS_CHECKED, OUT_OF_BOUNDS, target_machine
 
 # Without numba's runtime and Python's errors, the code calls nothing outside itself.
-_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
+_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "boundscheck": IS_CHECKED}
 _INLINE: dict[str, Any] = {**_OPTIONS, "forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _WORDS = types.CPointer(types.int64)
 
@@ -26,16 +26,22 @@ def compile_kernel(function: Callable[..., Any], args: tuple[Any, ...]) -> bytes
     while HELPERS:
         register_jitable(**_INLINE)(HELPERS.pop())
     compiled, argument_types = numba.njit(**_INLINE)(function), _type_of(args)
+    compiled.compile(tuple(argument_types))
+    (inner,) = compiled.overloads.values()
 
-    def read(_: Any, words: Any) -> Any:
-        return argument_types(_WORDS), lambda c, b, _, x: _read(c, b, argument_types, _words(b, x[0]))
+    def call(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        context.add_linking_libs([inner.library])
+        values = cgutils.unpack_tuple(builder, _read(context, builder, argument_types, _words(builder, arguments[0])))
+        status, result = context.call_internal_no_propagate(builder, inner.fndesc, inner.signature, values)
+        with builder.if_else(status.is_error) as (has_failed, has_returned):
+            with has_failed:
+                builder.store(cgutils.intp_t(OUT_OF_BOUNDS), arguments[0])
+            with has_returned:
+                _write(context, builder, inner.signature.return_type, result, _words(builder, arguments[0]))
+        return context.get_dummy_value()
 
-    def write(_: Any, words: Any, result: Any) -> Any:
-        return types.void(_WORDS, result), lambda c, b, _, x: _write(c, b, result, x[1], _words(b, x[0]))
-
-    read_arguments: Any = intrinsic(read)
-    write_result: Any = intrinsic(write)
-    entry = numba.cfunc(types.void(_WORDS), **_OPTIONS)(lambda w: write_result(w, compiled(*read_arguments(w))))
+    call_with: Any = intrinsic(lambda _, words: (types.void(_WORDS), call))
+    entry = numba.cfunc(types.void(_WORDS), **_OPTIONS)(lambda words: call_with(words))
     module = binding.parse_assembly(entry.inspect_llvm())
     module.get_function(entry.native_name).name = ENTRY
     for symbol in (*module.functions, *module.global_variables):

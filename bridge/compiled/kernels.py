@@ -5,6 +5,9 @@ self-contained machine code, which llvmlite loads and ctypes calls, without the 
 
 Compiled functions allocate nothing, raise nothing and check no index. Their callers own the arrays, and make them
 larger when a function reports that they are full. They avoid `:=`, which numba can mistranslate.
+
+With KALDI_BRIDGE_CHECKED=1 they are compiled to check every index, and an overrun is an IndexError. That is for tests
+and fuzzing, which would otherwise miss one that does not crash.
 """
 
 import array
@@ -37,6 +40,9 @@ R = TypeVar("R")
 
 ENTRY = "kaldi_bridge_entry"
 """`void ENTRY(int64 *words)`: it reads the arguments from `words`, and leaves a count and the results there."""
+OUT_OF_BOUNDS = -1
+"""In place of that count."""
+IS_CHECKED = os.environ.get("KALDI_BRIDGE_CHECKED") == "1"
 HELPERS: list[Callable[..., Any]] = []
 
 # Numba makes a float of a sum of signed and unsigned 64-bit integers, so compiled code converts them explicitly.
@@ -75,6 +81,8 @@ def kernel(function: Callable[P, R]) -> Callable[P, R]:
                 entry = entries[types] = entries.get(types) or _load(function, args, types)
         words = array.array("q", values + _ROOM_FOR_RESULTS)
         entry(words.buffer_info()[0])
+        if words[0] == OUT_OF_BOUNDS:
+            raise IndexError(f"{function.__module__}.{function.__name__} went outside an array")
         result: R = (None, words[1], (words[1], words[2]))[words[0]]  # type: ignore[assignment]
         return result
 
@@ -163,7 +171,7 @@ def _load(function: Callable[..., Any], args: tuple[Any, ...], types: object) ->
 
         return compile_kernel(function, args)
 
-    name = f"{function.__module__}.{function.__name__} {types} {_processor()} {_toolchain()}"
+    name = f"{function.__module__}.{function.__name__} {types} {_processor()} {_toolchain()} {IS_CHECKED}"
     code = cached_code(name, function.__module__.split(".")[1], build)
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine())
     engine.add_object_file(binding.ObjectFileRef.from_data(code))

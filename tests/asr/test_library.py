@@ -1,6 +1,8 @@
 """`Recognizer` in other people's programs: after a fork, beside their numpy, and under their settings for numba."""
 
+import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -83,3 +85,12 @@ def test_a_kernel_takes_keywords():
     assert costs.tolist() == [5, 0]
     with pytest.raises(TypeError, match="beam"):
         find_backward_costs(lattice, costs, beam=1)
+
+
+def test_the_checked_mode_turns_an_overrun_into_an_error():
+    code = ONE_KERNEL.replace("(FINAL, 1,", "(FINAL, 2,")
+    done = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, env=os.environ | {"KALDI_BRIDGE_CHECKED": "1"}
+    )
+    assert done.stderr.rstrip().endswith(b"find_backward_costs went outside an array")
+    assert run(sys.executable, "-c", ONE_KERNEL, env={"KALDI_BRIDGE_CHECKED": 1}).stdout == "[5. 0.]\n"

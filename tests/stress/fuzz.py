@@ -1,7 +1,7 @@
 """Fuzz a parser with atheris: fuzz.py tables|scp|models|requests|graphs|folders|audio [libFuzzer options]
 
-Anything but a BridgeError is a finding, and so is a hang or a large allocation. Kaldi must be on PATH,
-for the seeds. Findings become cases in tests/test_fuzz_findings.py.
+Anything but a BridgeError is a finding, and so is a hang or a large allocation. Compiled code checks
+its indices. Kaldi must be on PATH, for the seeds. Findings become cases in tests/test_fuzz_findings.py.
 """
 
 import logging
@@ -13,6 +13,7 @@ from pathlib import Path
 
 import atheris
 
+os.environ["KALDI_BRIDGE_CHECKED"] = "1"
 sys.path.insert(0, str(Path(__file__).parents[1]))
 # numba cannot compile instrumented functions.
 with atheris.instrument_imports(
