@@ -21,7 +21,7 @@ from bridge.kaldi import programs
 from bridge.kaldi.options import to_arguments
 from bridge.kaldi.text import read_map, write_map
 from bridge.model.folder import ModelFolder
-from bridge.model.layout import HALVES
+from bridge.model.layout import LOOKAHEAD_FILES
 
 _HOUR_SECONDS = 3600
 
@@ -65,7 +65,12 @@ class Composed:
         options = {name: getattr(folder.settings, name) for name in names}
         options |= {"online_ivectors": "ark:i.ark", "online_ivector_period": extractor and extractor.ivector_period}
         options |= {"frame_subsampling_factor": folder.subsampling, "allow_partial": True}
-        files = [str(folder.network), *(f"{folder.graph}/{name}" for name in HALVES), "ark:f.ark", "ark:/dev/null"]
+        files = [
+            str(folder.network),
+            *(f"{folder.graph}/{name}" for name in LOOKAHEAD_FILES),
+            "ark:f.ark",
+            "ark:/dev/null",
+        ]
         command = ["nnet3-latgen-faster-lookahead", *to_arguments(options), *files]
         types = Path(programs.require(command[0])).resolve().parents[1] / "lib/fst"
         measure(ours := f"{shlex.join([*BRIDGE, *command])} 2> ours.log")

@@ -1,5 +1,6 @@
 """The public Python API; docs/python.md has examples. Only `Recognizer` imports onnx or onnxruntime."""
 
+import importlib
 from typing import TYPE_CHECKING
 
 from bridge.client.client import Client
@@ -7,15 +8,18 @@ from bridge.client.remote_model import RemoteModel
 from bridge.client.remote_recognizer import RemoteRecognizer
 from bridge.errors import BridgeError
 from bridge.forward.request import Options, Utterance
-from bridge.forward.transcript import Transcript, Word
 from bridge.kaldi.readers import RandomAccessTable, read_alignments, read_matrices, read_vectors
 from bridge.kaldi.writers import open_writer
 from bridge.training import Corpus, FrameBatch, SequenceBatch
+from bridge.transcripts.transcript import Alternative, Transcript, Word
 
 if TYPE_CHECKING:
-    from bridge.asr.recognizer import Recognizer
+    from bridge.recognition.recognizer import Recognizer
+    from bridge.recognition.result import Result
+    from bridge.recognition.stream import Stream
 
 __all__ = [
+    "Alternative",
     "BridgeError",
     "Client",
     "Corpus",
@@ -25,7 +29,9 @@ __all__ = [
     "Recognizer",
     "RemoteModel",
     "RemoteRecognizer",
+    "Result",
     "SequenceBatch",
+    "Stream",
     "Transcript",
     "Utterance",
     "Word",
@@ -36,11 +42,10 @@ __all__ = [
 ]
 
 if not TYPE_CHECKING:
+    _MODULES = {"Recognizer": "recognizer", "Result": "result", "Stream": "stream"}
 
     def __getattr__(name: str) -> object:
-        """Import `Recognizer` only when it is asked for, so that a client of a server stays light."""
-        if name != "Recognizer":
+        """Import recognition only when it is asked for, so that a client of a server stays light."""
+        if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from bridge.asr.recognizer import Recognizer
-
-        return Recognizer
+        return getattr(importlib.import_module(f"bridge.recognition.{_MODULES[name]}"), name)

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 import threadpoolctl
-from numpy.typing import NDArray
 
+from bridge.arrays import Array
 from bridge.forks import ForkSafeLock
 
 _lock = ForkSafeLock()
@@ -18,7 +18,7 @@ _running = 0
 _usual_threads: list[int] = []
 
 
-def product(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
+def product(a: Array, b: Array) -> Array:
     """`a @ b`."""
     _count(1)
     try:

@@ -24,7 +24,8 @@ _DEFAULT_MEGABYTES = 4096
 # The folder may be one that the user keeps other things in; only such names are ever deleted.
 _OURS = re.compile(r"[0-9a-f]{64}-[0-9a-f]{8}\.(onnx|model|graph|o)|\.[0-9a-f]{16}\.partial")
 
-
+COMPILED_PACKAGES = ("compiled", "features", "graph", "lattice", "search")
+"""Those whose functions may end up in machine code."""
 MODEL_NAME_LENGTH = 64 + 1 + 8 + len(".model")
 
 
@@ -54,9 +55,9 @@ def _mapped(name: str, suffix: str, build: Callable[[], memoryview]) -> memoryvi
     return content
 
 
-def cached_code(name: str, package: str, build: Callable[[], bytes]) -> bytes:
-    """Like `cached_model`, for the machine code of a function in one of our packages."""
-    sources = _code_digest(f"{package}/*.py"), _code_digest("compiled/*.py")
+def cached_code(name: str, build: Callable[[], bytes]) -> bytes:
+    """Like `cached_model`, for the machine code of a function in one of COMPILED_PACKAGES."""
+    sources = [_code_digest(f"{package}/*.py") for package in COMPILED_PACKAGES]
     return _cached(f"{name} {sources}", ".o", build, Path.read_bytes)
 
 

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import numpy as np
 
+from bridge.arrays import Array
 from bridge.errors import InputError, error_context
 from bridge.forward.request import Output
-from bridge.kaldi.objects import Array
 from bridge.kaldi.readers import view_matrices
 from bridge.kaldi.specifiers import is_rspecifier, parse_rspecifier, parse_wspecifier, split_offset, split_range
 from bridge.kaldi.streams import is_file_name

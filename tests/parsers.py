@@ -12,26 +12,26 @@ import soundfile
 from google.protobuf.message import DecodeError
 
 from bridge.api import BridgeError, Options, Recognizer, Utterance, read_alignments, read_matrices, read_vectors
-from bridge.asr.discovery import DecodeOverrides
 from bridge.engine.engine import Engine, EngineResources
 from bridge.engine.local_model import LocalModel
+from bridge.graph.files import LookaheadFiles, load_graph, load_lookahead
 from bridge.importer.convert import convert
 from bridge.kaldi.objects import open_object
 from bridge.kaldi.transition_model import TransitionModel
+from bridge.lattice.determinize import determinize
 from bridge.model.input_file import InputFile
 from bridge.model.source import open_source
 from bridge.rpc import codec
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
 from bridge.search.beam_search import BeamSearch
-from bridge.search.determinize import determinize
-from bridge.search.graph_files import HalfFiles, load_graph, load_halves
 from bridge.search.options import SearchOptions
 from bridge.server.registry import Registry
 from bridge.server.served_model import ModelOrigin, ServedModel
 from bridge.server.service import Service
+from bridge.system.discovery import DecodeOverrides
 
 from graphs import MODEL, compile_graph, random_graph, random_scores
-from halves import FILES, demo_halves, fst_shell
+from lookahead_graphs import FILES, demo_lookahead, fst_shell
 from speech_systems import EXTRACTOR, RATE, SYSTEM, WAVS, flat_layout, samples, vosk_layout
 from support import layer, nnet3, random_table
 
@@ -172,8 +172,8 @@ def graphs():
             transitions = TransitionModel.read(reader)
         with contextlib.ExitStack() as stack:
             whole = load_graph(InputFile("HCLG.fst", stack), transitions).graph
-            for graph in (whole, load_halves(HalfFiles.open(FILES, stack), transitions)[0]):
-                (searcher := BeamSearch(transitions, options := SearchOptions(), is_frugal=True)).start(graph)
+            for graph in (whole, load_lookahead(LookaheadFiles.open(FILES, stack), transitions)[0]):
+                (searcher := BeamSearch(transitions, options := SearchOptions(), low_memory=True)).start(graph)
                 searcher.advance(random_scores(np.random.default_rng(0), 5))
                 if searcher.has_tokens:
                     searcher.finish()
@@ -213,7 +213,7 @@ def sample_audio():
 
 def audio():
     """Gives the function for a request with a file, or after a first byte that is odd, for a live stream's config."""
-    stack, overrides = contextlib.ExitStack(), DecodeOverrides(demo_halves("graph", "ngram"))
+    stack, overrides = contextlib.ExitStack(), DecodeOverrides(demo_lookahead("graph", "ngram"))
     engine = stack.enter_context(Engine(EngineResources(is_shared=True, max_seconds=20)))
     origin = ModelOrigin(str(SYSTEM / "exp"), None, overrides)
     stack.enter_context((registry := Registry(engine, {"demo": lambda: ServedModel.load(engine, origin)})).loaded())

@@ -11,11 +11,11 @@ import numpy as np
 from av.container import InputContainer
 from av.stream import Discard
 
+from bridge.arrays import Array
 from bridge.audio.headerless import HEADERLESS
 from bridge.audio.parts import Part, Window, mp3_seconds
 from bridge.audio.samples import check_rate
 from bridge.errors import InputError
-from bridge.kaldi.objects import Array
 
 # In these, each packet has a true time, so a gap between two is a pause.
 _TIMED = ("asf", "avi", "flv", "matroska", "mov", "mpeg", "mpegts", "mxf", "nut", "ogg")

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from numpy.typing import ArrayLike
 
+from bridge.arrays import Array
 from bridge.audio import wav
 from bridge.audio.parts import has_signature
 from bridge.audio.samples import MOST_CHANNELS, Mixer, as_channels, as_float, as_int16, check_range
 from bridge.errors import InputError
-from bridge.kaldi.objects import Array
 
 
 class Pause(enum.Enum):

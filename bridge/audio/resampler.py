@@ -3,8 +3,8 @@
 import numpy as np
 import soxr
 
+from bridge.arrays import Array
 from bridge.audio.samples import check_range, check_rate
-from bridge.kaldi.objects import Array
 
 
 class Resampler:

@@ -1,13 +1,16 @@
 """Arrays of samples: their checks, their scales, and the mix of their channels."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike
 
+from bridge.arrays import Array
 from bridge.errors import InputError
-from bridge.kaldi.objects import Array
 
 MOST_CHANNELS = 32
+_BLOCK_SAMPLES = 1 << 16
 _LOWEST_RATE, _HIGHEST_RATE = 1000, 768_000
 # Float samples may overshoot 1. Far above that they are on another scale, and would give the wrong features.
 _LOUDEST = 16.0
@@ -42,6 +45,12 @@ def as_channels(audio: ArrayLike) -> Array:
 def as_float(samples: Array) -> Array:
     """Samples of int16 or floats as float32 between -1 and 1."""
     return np.asarray(samples / np.float32(32768) if samples.dtype == np.int16 else samples, np.float32)
+
+
+def as_blocks(audio: ArrayLike) -> Iterator[Array]:
+    """A program's array in blocks of [samples, channels] float32, so that no copy of all of it is made."""
+    samples = as_channels(audio)
+    return (as_float(samples[start : start + _BLOCK_SAMPLES]) for start in range(0, len(samples), _BLOCK_SAMPLES))
 
 
 def as_int16(samples: Array) -> Array:

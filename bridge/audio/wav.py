@@ -5,7 +5,7 @@ import struct
 from collections.abc import Callable
 from typing import NamedTuple
 
-from bridge.kaldi.objects import Array
+from bridge.arrays import Array
 
 SIGNATURE = re.compile(rb"(?:RIFF|RIFX|RF64|BW64)....WAVE", re.DOTALL)
 CHUNK_NAME = re.compile(rb"[A-Za-z_][\w ]{3}")

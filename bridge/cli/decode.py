@@ -21,7 +21,8 @@ def run(argv: list[str]) -> None:
     args = _parser().parse_args(argv[1:])
     servers = ServerChoice(args.server, choose_precision(args.precision), args.tls_ca, args.token_file, args.insecure)
     compute = Compute(args.nj, args.cmd, servers, resources_from(args))
-    if report := decode(args.model, overrides_from(args), args.data, args.out, compute):
+    overrides = overrides_from(args, is_recipe_decode=not args.like)
+    if report := decode(args.model, overrides, args.data, args.out, compute, args.like or "decode"):
         print(report)
 
 
@@ -33,6 +34,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--data", required=True, type=Path, metavar="DIR", help="has feats.scp or wav.scp, and text for a WER")
     add("--out", required=True, type=Path, metavar="DIR", help="the decode folder to write or resume")
+    add("--like", choices=("transcribe", "live"), help="recognise wav.scp as that command does, and score its words")
     add("--ivectors", type=Path, metavar="DIR", help="has ivector_online.scp and ivector_period")
     add("--nj", type=positive(int), default=usable_cores(), metavar="N", help="jobs (default: one a core)")
     add("--cmd", type=shlex.split, default=[], help="a launcher such as 'slurm.pl --mem 4G' (default: run here)")

@@ -34,6 +34,8 @@ COMMANDS = {
     "doctor": ("doctor", "check Kaldi, onnxruntime, the GPU, PATH and the server, with remedies"),
     "install-kaldi": ("install_kaldi", "install conda-forge's build of Kaldi into a folder"),
 }
+# A command that only `decode` runs, and its module.
+_JOB_COMMAND, _JOB_MODULE = "decode-job", "decode_job"
 _KALDI_NAMES = ("nnet-forward", "nnet3-compute", "nnet3-latgen-faster", "latgen-faster-mapped")
 _UNWIND_SECONDS = 20
 ALIASES = {
@@ -60,7 +62,7 @@ def _run(argv: list[str]) -> int:
     if argv[:1] in (["-h"], ["--help"], ["help"]):
         print(_usage(), flush=True)
         return 0
-    if not argv or (command := ALIASES.get(argv[0], argv[0])) not in COMMANDS:
+    if not argv or (command := ALIASES.get(argv[0], argv[0])) not in (*COMMANDS, _JOB_COMMAND):
         print(_usage(), *(f"\nUnknown command {word!r}." for word in argv[:1]), sep="\n", file=sys.stderr)
         return 2
     # numpy's BLAS would start a thread a core in every job, for which `bridge.blas` has no use.
@@ -72,10 +74,11 @@ def _run(argv: list[str]) -> int:
     log_to_stderr(argv[0])
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            signal.signal(number, _exit_at_once if command in _KALDI_NAMES else _unwind)
+            signal.signal(number, _exit_at_once if command in (*_KALDI_NAMES, _JOB_COMMAND) else _unwind)
+    module = COMMANDS[command][0] if command in COMMANDS else _JOB_MODULE
     try:
         try:
-            return int(importlib.import_module(f"bridge.cli.{COMMANDS[command][0]}").run(argv) or 0)
+            return int(importlib.import_module(f"bridge.cli.{module}").run(argv) or 0)
         finally:
             sys.stdout.flush()
     except (BridgeError, OSError) as error:

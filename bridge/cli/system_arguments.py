@@ -5,11 +5,11 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from bridge.asr.discovery import DecodeOverrides
-from bridge.asr.setup import RecipeBeams
 from bridge.cli.arguments import positive
 from bridge.cli.feature_arguments import add_feature_arguments, features_from
 from bridge.kaldi.options import flag_of
+from bridge.system.discovery import DecodeOverrides
+from bridge.system.setup import RecipeBeams
 
 _CHUNK_OPTIONS = (
     *("frames_per_chunk", "extra_left_context", "extra_right_context"),
@@ -50,8 +50,8 @@ def add_recognition_arguments(parser: argparse.ArgumentParser) -> None:
     add("--trust-tokens", action="store_true", help="do not test a CTC graph's tokens against the model")
 
 
-def overrides_from(args: argparse.Namespace) -> DecodeOverrides:
-    """What the arguments say of the system."""
+def overrides_from(args: argparse.Namespace, **others: Any) -> DecodeOverrides:
+    """What the arguments say of the system. `others` are the fields that the command itself decides."""
 
     def given(*names: str) -> dict[str, Any]:
         return {name: value for name, value in vars(args).items() if name in names and value is not None}
@@ -61,4 +61,5 @@ def overrides_from(args: argparse.Namespace) -> DecodeOverrides:
         beams=given(*vars(RecipeBeams())),
         chunks=given(*_CHUNK_OPTIONS, "looped"),
         features=features_from(args),
+        **others,
     )

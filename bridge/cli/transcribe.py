@@ -1,24 +1,18 @@
 """`kaldi-bridge transcribe`."""
 
 import argparse
+import functools
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple
 
 from bridge.allocator import reuse_message_memory
-from bridge.asr.discovery import DecodeOverrides
-from bridge.asr.endpoint import ENDPOINT_OPTIONS
-from bridge.asr.files import transcribe_files
-from bridge.asr.formats import FORMATS, SUBTITLES, Formatter
-from bridge.asr.inputs import Input, find_inputs
-from bridge.asr.result_folder import ResultFolder
-from bridge.asr.setup import ALIGNMENT_FILES
 from bridge.audio.headerless import HEADERLESS
-from bridge.audio.packets import Pause, as_pcm
+from bridge.audio.packets import Pause
 from bridge.cli.arguments import make_parser, positive
 from bridge.cli.device_arguments import add_resource_arguments, resources_from
 from bridge.cli.live_source import LiveSource
@@ -26,12 +20,20 @@ from bridge.cli.server_arguments import add_access_arguments, connect
 from bridge.cli.system_arguments import add_system_arguments, overrides_from
 from bridge.errors import InputError, error_context
 from bridge.files import open_bytes
-from bridge.forward.phrases import Phrases, read_phrases
-from bridge.forward.transcript import Advance, FileRequest, Transcript
 from bridge.kaldi.log import log_only_faults
 from bridge.kaldi.text import to_bytes
 from bridge.model.device import choose_precision
 from bridge.rpc.address import ENVIRONMENT_VARIABLE
+from bridge.system.discovery import DecodeOverrides
+from bridge.system.endpoints import ENDPOINT_OPTIONS
+from bridge.system.setup import ALIGNMENT_FILES
+from bridge.transcribe.batch import transcribe_files
+from bridge.transcribe.inputs import Input, find_inputs
+from bridge.transcribe.result_folder import ResultFolder
+from bridge.transcripts.formats import FORMATS, SUBTITLES, Formatter
+from bridge.transcripts.phrase_lists import read_phrases
+from bridge.transcripts.request import Advance, Request
+from bridge.transcripts.transcript import Transcript
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +43,8 @@ _FILES_ON_A_SERVER = 8
 class _Recognition(NamedTuple):
     """What this process and a server both offer."""
 
-    file: Callable[[Path, FileRequest, Advance], list[Transcript]]
-    stream: Callable[[Iterable[bytes | Pause], int, Mapping[str, object]], Iterator[Transcript]]
+    file: Callable[[Path, Request, Advance], list[Transcript]]
+    stream: Callable[[Iterable[bytes | Pause], int, Request], Iterator[Transcript]]
     threads: int
     identify: Callable[[], str]
     """Gives text that changes whenever the system does."""
@@ -57,28 +59,29 @@ def run(argv: list[str]) -> None:
     if args.format in SUBTITLES and len(inputs) > 1 and not args.output_dir:
         raise InputError(f"subtitles are for one recording, and there are {len(inputs)}: expected --output-dir DIR")
     with ExitStack() as stack:
-        phrases = read_phrases(args.phrases) if args.phrases else None
-        recognition = (_on_server if args.server or not args.model else _in_process)(args, phrases, stack)
+        phrases = read_phrases(args.phrases) if args.phrases else ()
+        request = Request(
+            phrases, args.nbest, endpoint=endpoint, split_channels=args.split_channels, headerless=args.headerless
+        )
+        recognition = _on_server(args, stack) if args.server or not args.model else _in_process(args, request, stack)
         if args.live:
-            _run_live(args, recognition, inputs[0], endpoint)
+            _run_live(args, recognition, inputs[0], request)
         else:
-            _run_files(args, recognition, inputs, phrases)
+            _run_files(args, recognition, inputs, request)
 
 
-def _run_live(args: argparse.Namespace, recognition: _Recognition, audio: Input, rules: Mapping[str, object]) -> None:
+def _run_live(args: argparse.Namespace, recognition: _Recognition, audio: Input, request: Request) -> None:
     formatter = Formatter(args.format)
     _print(formatter.header)
     with error_context(str(audio.path)), open_bytes(audio.path) as file, LiveSource(file.fileno()) as source:
-        for transcript in recognition.stream(source.packets(), args.rate, rules):
+        for transcript in recognition.stream(source.packets(), args.rate, request):
             _print(formatter.lines(audio.key, [transcript]))
 
 
-def _run_files(
-    args: argparse.Namespace, recognition: _Recognition, inputs: list[Input], phrases: Phrases | None
-) -> None:
-    request, folder = FileRequest(args.split_channels, args.headerless), None
+def _run_files(args: argparse.Namespace, recognition: _Recognition, inputs: list[Input], request: Request) -> None:
+    folder = None
     if args.output_dir:
-        settings = f"{request} {phrases} {recognition.identify()}"
+        settings = f"{request} {recognition.identify()}"
         folder = ResultFolder(args.output_dir, FORMATS[args.format], settings)
         distinct = {audio.key: audio for audio in inputs}.values()
         if len(inputs := [audio for audio in distinct if not folder.is_current(audio)]) < len(distinct):
@@ -100,36 +103,30 @@ def _run_files(
                 _print(lines)
 
 
-def _in_process(args: argparse.Namespace, phrases: Phrases | None, stack: ExitStack) -> _Recognition:
-    from bridge.asr.live import LiveSystem, live_results
-    from bridge.asr.recording import transcribe_file
-    from bridge.asr.transcriber import Transcriber
+def _in_process(args: argparse.Namespace, request: Request, stack: ExitStack) -> _Recognition:
+    from bridge.recognition.stream import POLICIES, Stream
+    from bridge.recognition.transcription import transcribe_file, transcribe_live
+    from bridge.system.system import System
 
-    system = Transcriber.open(args.model, overrides_from(args), resources_from(args), stack)
-    with error_context(f"--phrases {args.phrases}"):
-        transcriber = system.with_phrases(phrases)
-    if args.format != "text" and not transcriber.has_word_times:
+    system = System.open(args.model, overrides_from(args), resources_from(args), stack)
+    if request.phrases:  # a list that the system cannot hear is refused once, and not for each file
+        with error_context(f"--phrases {args.phrases}"):
+            Stream(system, system.features.rate, Request(request.phrases), POLICIES["transcribe"]).close()
+    if args.format != "text" and not system.has_word_times:
         raise InputError(f"--format {args.format} needs word times: the graph has no {' or '.join(ALIGNMENT_FILES)}")
-    live = LiveSystem(system).with_phrases(phrases) if args.live else None
-
-    def stream(packets: Iterable[bytes | Pause], rate: int, rules: Mapping[str, object]) -> Iterator[Transcript]:
-        assert live
-        return live_results(live, as_pcm(packets, rate), rate, rules)
-
-    return _Recognition(
-        lambda *file: transcribe_file(transcriber, *file), stream, transcriber.threads, transcriber.identify
-    )
+    file, stream = functools.partial(transcribe_file, system), functools.partial(transcribe_live, system)
+    return _Recognition(file, stream, system.threads, system.identify)
 
 
-def _on_server(args: argparse.Namespace, phrases: Phrases | None, stack: ExitStack) -> _Recognition:
+def _on_server(args: argparse.Namespace, stack: ExitStack) -> _Recognition:
     if overrides_from(args) != DecodeOverrides() or args.precision:
         raise InputError("a server uses its own graph, features, beams and precision: give those options to `serve`")
     recognizer = stack.enter_context(connect(args.server, args)).recognizer(
         args.model and str(args.model), precision=choose_precision(None) or "", is_one_job=True
     )
     return _Recognition(
-        lambda path, request, _: recognizer.transcribe_file(path, request, phrases=phrases or ()),
-        lambda packets, *more: recognizer.stream((p for p in packets if isinstance(p, bytes)), *more, phrases=phrases),
+        lambda path, request, _: recognizer.transcribe_file(path, request),
+        recognizer.transcribe_live,
         args.threads or _FILES_ON_A_SERVER,
         recognizer.identify,
     )
@@ -148,6 +145,7 @@ def _parse(words: list[str]) -> tuple[argparse.Namespace, dict[str, object]]:
         "--headerless", choices=HEADERLESS, default="", help="what audio with no header is (default: its file's ending)"
     )
     add("--phrases", type=Path, metavar="FILE", help="hear only these, one a line; other speech is the unknown word")
+    add("--nbest", type=positive(int), default=0, metavar="N", help="with --format json, up to N alternatives")
     add("--split-channels", action="store_true", help="a transcript for each channel, not of their mix")
     add("--server", metavar="ADDR[,ADDR]", help=f"recognise there (without --model, default: ${ENVIRONMENT_VARIABLE})")
     add = parser.add_argument_group(
@@ -169,6 +167,8 @@ def _parse(words: list[str]) -> tuple[argparse.Namespace, dict[str, object]]:
         parser.error(
             "--live takes --rate HZ and one source of 16-bit samples, such as - for stdin, and writes to stdout"
         )
+    if args.nbest and args.format != "json":
+        parser.error("--nbest needs --format json")
     if not args.live and (args.rate or endpoint):
         parser.error("--rate and the endpoint options need --live")
     return args, endpoint

@@ -42,6 +42,10 @@ class RemoteModel(Forwarder):
         """The server that the next call goes to."""
         return self._pool.current
 
+    @property
+    def precision(self) -> str:
+        return self.info.precision
+
     def start_job(self, *, for_words: bool = False) -> Job:
         """The attempts at one stream or recording, which all get the same weights and, `for_words`, the same graph."""
         key = replace(self._key if self._key.id else ModelKey(self.info.name), precision=self.info.precision)

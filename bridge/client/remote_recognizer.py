@@ -15,19 +15,20 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bridge.audio.headerless import headerless_kind
-from bridge.audio.packets import Packet, as_pcm
+from bridge.audio.packets import Packet, Pause, as_pcm
 from bridge.audio.samples import as_channels, as_float, check_rate
 from bridge.audio.wav import wav_bytes
 from bridge.client.job import Job
 from bridge.client.remote_model import RemoteModel
 from bridge.errors import BridgeError, InputError, ServerError, error_context
 from bridge.files import open_seekable
-from bridge.forward.phrases import Phrases, check_phrases
-from bridge.forward.transcript import FileRequest, Transcript
 from bridge.read_ahead import ReadAhead
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
 from bridge.rpc.transcripts import decode_transcript
 from bridge.rpc.transport import BLOCK_BYTES, from_rpc_error
+from bridge.transcripts.phrase_lists import listed_phrases
+from bridge.transcripts.request import Request
+from bridge.transcripts.transcript import Transcript
 
 # More than a server's longest utterance, which must be kept until its final result has come.
 _BACKLOG_SECONDS = 150
@@ -47,29 +48,30 @@ class RemoteRecognizer:
         sample_rate: int | None = None,
         *,
         phrases: Iterable[str] | None = None,
+        nbest: int = 0,
     ) -> Transcript:
         """The words of a file, or of an array at `sample_rate`. Channels are mixed."""
-        listed = _listed(phrases)
+        request = Request(listed_phrases(phrases), nbest)
         if isinstance(audio, str | PathLike):
             with error_context(str(audio)):
-                return self.transcribe_file(Path(audio), FileRequest(), phrases=listed)[0]
+                return self.transcribe_file(Path(audio), request)[0]
         if not sample_rate:
             raise InputError("expected the sample_rate of an array")
         check_rate(sample_rate)
         samples = as_channels(audio)
         file = io.BytesIO(wav_bytes(samples if samples.dtype == np.int16 else as_float(samples), int(sample_rate)))
-        return self._upload(file, FileRequest(), listed)[0]
+        return self._upload(file, request)[0]
 
     def identify(self) -> str:
         """Text that changes whenever the served system does."""
         return self._model.info.system_id
 
-    def transcribe_file(self, path: Path, request: FileRequest, *, phrases: Phrases = ()) -> list[Transcript]:
+    def transcribe_file(self, path: Path, request: Request) -> list[Transcript]:
         """A transcript of a file's mixed channels, or one of each."""
         with open_seekable(path) as file:
-            return self._upload(file, replace(request, headerless=request.headerless or headerless_kind(path)), phrases)
+            return self._upload(file, replace(request, headerless=request.headerless or headerless_kind(path)))
 
-    def _upload(self, file: IO[bytes], request: FileRequest, phrases: Phrases) -> list[Transcript]:
+    def _upload(self, file: IO[bytes], request: Request) -> list[Transcript]:
         job, size, reading = self._model.start_job(for_words=True), file.seek(0, io.SEEK_END), threading.Lock()
 
         def parts() -> Iterator[pb.RecognizeRequest]:
@@ -79,7 +81,8 @@ class RemoteRecognizer:
                 graph_id=job.key.graph_id,
                 split_channels=request.split_channels,
                 headerless=request.headerless,
-                phrases=phrases,
+                phrases=request.phrases,
+                nbest=request.nbest,
             )
             for start in range(0, size, BLOCK_BYTES):
                 with reading:  # a failed call's thread may still be here
@@ -108,16 +111,24 @@ class RemoteRecognizer:
         endpoint: Mapping[str, object] | None = None,
         *,
         phrases: Iterable[str] | None = None,
+        nbest: int = 0,
     ) -> Iterator[Transcript]:
         """Partial results as `packets` arrive, and a final one for each utterance that has words.
 
         A packet is an array, or bytes of 16-bit mono samples; they are read on another thread. `endpoint` changes
         Kaldi's rules, by their option names.
         """
+        request = Request(listed_phrases(phrases), nbest, endpoint=endpoint or {})
+        yield from self.transcribe_live(packets, sample_rate, request)
+
+    def transcribe_live(
+        self, packets: Iterable[Packet | Pause], sample_rate: int, request: Request
+    ) -> Iterator[Transcript]:
+        """Like `stream`, with its options as a request."""
         if not 0 < sample_rate < 2**32:
             raise InputError(f"expected a sample rate in Hz, found {sample_rate}")
-        options = {name: str(value) for name, value in (endpoint or {}).items()}
-        config = pb.LiveConfig(sample_rate=sample_rate, endpoint=options, phrases=_listed(phrases))
+        options = {name: str(value) for name, value in request.endpoint.items()}
+        config = pb.LiveConfig(sample_rate=sample_rate, endpoint=options, phrases=request.phrases, nbest=request.nbest)
         job = self._model.start_job(for_words=True)
         settled = dropped = 0  # in bytes
         pcm = (data for data in as_pcm(packets, sample_rate) if isinstance(data, bytes))  # the server notices a pause
@@ -153,10 +164,6 @@ class RemoteRecognizer:
             raise from_rpc_error(error, server.address) from None
         finally:
             responses.cancel()
-
-
-def _listed(phrases: Iterable[str] | None) -> Phrases:
-    return () if phrases is None else check_phrases(phrases)
 
 
 def _without_first(packets: Iterator[bytes], size: int) -> Iterator[bytes]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from bridge.kaldi.objects import Array
+from bridge.arrays import Array
 
 
 def prefetch(array: Array, index: int) -> None:

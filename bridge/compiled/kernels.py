@@ -172,7 +172,7 @@ def _load(function: Callable[..., Any], args: tuple[Any, ...], types: object) ->
         return compile_kernel(function, args)
 
     name = f"{function.__module__}.{function.__name__} {types} {_processor()} {_toolchain()} {IS_CHECKED}"
-    code = cached_code(name, function.__module__.split(".")[1], build)
+    code = cached_code(name, build)
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine())
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()

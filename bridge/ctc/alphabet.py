@@ -1,13 +1,13 @@
 """What a CTC model's tokens mean."""
 
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Self
 
 from bridge.ctc.byte_tokens import ByteTokens
 from bridge.errors import InputError
+from bridge.transcripts.scripts import is_unspaced
 
 # In order of preference: a model that has both <blank> and <pad> uses the first.
 _BLANKS = ("<blk>", "<blank>", "<pad>", "[pad]", "<eps>")
@@ -16,14 +16,6 @@ _WORD_STARTS = ("▁", "Ġ")
 # A piece that goes on from the one before, one that the next goes on from, and one that ends a word.
 _CONTINUES, _IS_CONTINUED, _ENDS = "##", "@@", "</w>"
 _AFFIXES = (_CONTINUES, _IS_CONTINUED, _ENDS)
-# Scripts that are written without spaces. Models mark their words seldom or never.
-_UNSPACED = ("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "BOPOMOFO", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
-
-
-@lru_cache(1 << 16)
-def is_unspaced(character: str) -> bool:
-    """Whether a word may begin or end at this character with no mark."""
-    return len(character) == 1 and unicodedata.name(character, "").startswith(_UNSPACED)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,9 @@ import itertools
 import operator
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+
+from bridge.transcripts.scripts import is_unspaced
 
 # SentencePiece falls back on these for a character that no piece has.
 _FALLBACK = re.compile(r"(?:<0x[0-9A-F]{2}>)+")
@@ -51,7 +53,7 @@ class ByteTokens:
         inner = letters[len(mark) :].replace(_WORD_START, "")
         return mark + b"".join(self._bytes.get(letter) or letter.encode() for letter in inner).decode(errors="replace")
 
-    def encode(self, word: str, is_unspaced: Callable[[str], bool]) -> str:
+    def encode(self, word: str) -> str:
         """The letters that tokens write `word` in."""
         if self._table:
             parts = ["".join(self._table[byte] for byte in c.encode(errors="surrogateescape")) for c in word]

@@ -4,9 +4,9 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from bridge.ctc.alphabet import is_unspaced
 from bridge.ctc.graph import CtcGraph
 from bridge.errors import InputError
+from bridge.transcripts.scripts import is_unspaced
 
 # A model and tokens that belong together are far above these; ones that do not are near zero.
 _LEAST_BLANK_SHARE = 0.05

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from bridge.ctc.alphabet import Alphabet, is_unspaced
+from bridge.ctc.alphabet import Alphabet
 from bridge.errors import InputError
 from bridge.kaldi.text import read_lines, split_words
+from bridge.transcripts.scripts import is_unspaced
 
 _REMEMBERED_PIECES = 1 << 16
 
@@ -34,7 +35,7 @@ def spell(words: Iterable[str], alphabet: Alphabet) -> list[Spelling]:
     spellings, columns = [], functools.lru_cache(_REMEMBERED_PIECES)(alphabet.columns)
     for word in words:
         for text in dict.fromkeys(start + form for form in (word, word.upper(), word.lower())):
-            letters = start + alphabet.byte_tokens.encode(text[len(start) :], is_unspaced)
+            letters = start + alphabet.byte_tokens.encode(text[len(start) :])
             if arcs := _cuts(letters, alphabet, longest, columns, may_go_unmarked=is_unspaced(word[0])):
                 spellings.append(Spelling(word, text, arcs, len(letters)))
                 break

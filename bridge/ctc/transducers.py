@@ -9,8 +9,9 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from bridge.ctc.alphabet import Alphabet, is_unspaced
+from bridge.ctc.alphabet import Alphabet
 from bridge.ctc.spelling import Spelling
+from bridge.transcripts.scripts import is_unspaced
 
 _POSITIONS = ("begin", "internal", "end", "singleton")
 

@@ -4,12 +4,13 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from bridge.asr.rescoring import rescoring_commands
-from bridge.asr.setup import DecodeSetup
-from bridge.features.front_end import extractor_files, find_extractor, find_front_end
+from bridge.decode.plan import Plan
+from bridge.features.front_end import find_extractor
 from bridge.kaldi.options import to_arguments
 from bridge.kaldi.programs import Command, pipeline
 from bridge.kaldi.text import read_number
+from bridge.lm.rescoring import rescoring_commands
+from bridge.system.setup import DecodeSetup
 
 _BRIDGE = [sys.executable, "-P", "-m", "bridge"]
 
@@ -26,6 +27,19 @@ def audio_steps(setup: DecodeSetup, tables: Path) -> list[Command]:
     if setup.cmvn is not None:
         steps.append(["compute-cmvn-stats", f"--spk2utt=ark:{tables}/spk2utt", f"scp:{tables}/feats.scp", outputs[-1]])
     return steps
+
+
+def stream_command(plan: Plan, tables: Path, extra_options: Mapping[str, object]) -> Command:
+    """All from wav.scp to lattices in one process. It writes those to stdout, and its words among the tables."""
+    folder, overrides = plan.setup.model_folder, plan.overrides
+    options: dict[str, object] = {"like": plan.like, "tables": tables, "model": folder.network, "srcdir": folder.path}
+    options |= {"graph": plan.setup.graph, "transition_model": plan.setup.transition_model}
+    names = ("feature_transform", "class_frame_counts", "frame_shift", "frame_subsampling_factor")
+    options |= {name: value for name in names if (value := getattr(overrides, name)) is not None}
+    options |= {**overrides.features.given, **overrides.beams, **overrides.chunks}
+    options.pop("post_decode_acwt", None)
+    flags = ["--trust-tokens", *["--looped"] * bool(options.pop("looped", False))]  # `preflight` has tested them
+    return [*_BRIDGE, "decode-job", *flags, *to_arguments({**options, **extra_options})]
 
 
 def feature_commands(setup: DecodeSetup, tables: Path) -> list[Command]:
@@ -65,9 +79,10 @@ def decode_command(setup: DecodeSetup, tables: Path, extra_options: Mapping[str,
     return [*_BRIDGE, program, *arguments, "--", *files, "ark:-", f"ark,t,f:{tables}/words.int"]
 
 
-def storage_commands(setup: DecodeSetup) -> list[Command]:
+def storage_commands(plan: Plan) -> list[Command]:
     """The pipeline from the decoder's lattices to lat.JOB.gz."""
-    commands = rescoring_commands(setup.rescoring, setup.beams.acoustic_scale) if setup.rescoring else []
+    setup = plan.setup
+    commands = rescoring_commands(plan.rescoring, setup.beams.acoustic_scale) if plan.rescoring else []
     if (scale := setup.beams.post_decode_acwt) != 1:
         commands.append(["lattice-scale", f"--acoustic-scale={scale}", "ark:-", "ark:-"])
     return [*commands, ["gzip", "-c"]]
@@ -77,20 +92,6 @@ def best_path_commands(setup: DecodeSetup, tables: Path) -> list[Command]:
     """The pipeline that replaces the search's best paths with those of the stored lattices."""
     scale = f"--acoustic-scale={setup.beams.stored_scale}"
     return [["gunzip", "-c", tables / "lat.gz"], ["lattice-best-path", scale, "ark:-", f"ark,t:{tables}/words.int"]]
-
-
-def input_files(setup: DecodeSetup, *, from_audio: bool) -> list[Path]:
-    """The files that every job reads, apart from its data."""
-    folder = setup.model_folder
-    files = [folder.network, setup.transform, setup.counts, setup.transition_model, *setup.graph_files]
-    online_options, stats = setup.online_cmvn or ([], None)
-    recipe_options = (*online_options, *setup.options("cmvn_opts"), *setup.options("delta_opts"))
-    files += [Path(word.removeprefix("--config=")) for word in recipe_options if word.startswith("--config=")]
-    if from_audio:
-        files += [*find_front_end(folder, setup.features, setup.description).files, *folder.parts]
-        if extractor := setup.description.ivector_dim and find_extractor(folder, setup.features):
-            files += [*extractor_files(extractor), *folder.path.glob("conf/*.conf")]
-    return [*filter(None, [*files, stats]), *(setup.rescoring.files if setup.rescoring else ())]
 
 
 def _ivector_period(setup: DecodeSetup) -> int:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from bridge.asr.setup import ModelSetup
 from bridge.errors import InputError
 from bridge.kaldi.streams import file_of
 from bridge.kaldi.text import read_map, read_number, split_key, to_bytes
+from bridge.system.setup import ModelSetup
 
 log = logging.getLogger(__name__)
 
@@ -31,9 +31,9 @@ class DataDir:
     """Of the features, in seconds."""
 
     @classmethod
-    def read(cls, folder: Path, setup: ModelSetup) -> Self:
+    def read(cls, folder: Path, setup: ModelSetup, *, prefers_audio: bool = False) -> Self:
         """Read a data folder. Without utt2spk, each utterance is its own speaker."""
-        needs_features = _needs_features(folder, setup)
+        needs_features = not setup.description.sample_rate if prefers_audio else _needs_features(folder, setup)
         waveforms, ivectors = needs_features or bool(setup.description.sample_rate), setup.ivectors
         main = "wav.scp" if waveforms else "feats.scp"
         tables = {main: read_scp(folder / main)}

@@ -6,19 +6,20 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from bridge import __version__
-from bridge.asr.setup import DecodeSetup
-from bridge.decode.commands import audio_steps, best_path_commands, decode_command, input_files, storage_commands
+from bridge.decode.commands import audio_steps, best_path_commands, decode_command, storage_commands, stream_command
 from bridge.decode.data_dir import TextTable
 from bridge.decode.placement import Placement
-from bridge.kaldi.programs import find_program, pipeline
+from bridge.decode.plan import Plan
+from bridge.kaldi.programs import Command, find_program, pipeline
 from bridge.kaldi.streams import file_of
 from bridge.kaldi.text import write_lines, write_map
 from bridge.model.digests import file_stamp
+from bridge.system.manifest import system_files
 
 
 def script_path(out: Path, job: int | str) -> Path:
@@ -87,7 +88,7 @@ class Job:
         for other in set(self.done.parent.glob("done-*")) - {self.done}:
             shutil.rmtree(other, ignore_errors=True)
 
-    def prepare(self, setup: DecodeSetup, tables: dict[str, TextTable], placement: Placement) -> None:
+    def prepare(self, plan: Plan, tables: dict[str, TextTable], placement: Placement) -> None:
         """Clear what an earlier run left of this job, and write its tables and script."""
         if self.may_publish:
             self.lattices.unlink(missing_ok=True)
@@ -97,13 +98,13 @@ class Job:
         self.working.mkdir(parents=True)
         for name, table in tables.items():
             write_map(self.working / name, table.items())
-        decode = pipeline(decode_command(setup, self.working, placement.job_options))
+        *preparation, last = _commands(plan, self.working, placement.job_options)
+        decode = pipeline(last)
         if placement.launcher:
             # Ending a launcher does not end what it has put on a cluster, so each job watches for its folder to go.
             watch = f"while sleep 1 && kill -0 $me; do [ -d {shlex.quote(str(self.working))} ] || kill $me; done"
             decode = f"{{ me=$BASHPID; ({watch}) > /dev/null 2>&1 & exec {decode}; }}"
-        store = pipeline(*storage_commands(setup))
-        preparation = audio_steps(setup, self.working) if _from_audio(setup, tables) else []
+        store = pipeline(*storage_commands(plan))
         # A launcher may pass on none of the environment. The token itself is never written down.
         settings = [name for name in os.environ if re.fullmatch(r"PATH|KALDI_BRIDGE_(?!TOKEN$)\w+", name)]
         lines = [
@@ -112,29 +113,31 @@ class Job:
             *(f"export {name}={shlex.quote(os.environ[name])}" for name in settings),
             *map(pipeline, preparation),
             f"{decode} | {store} > {shlex.quote(str(self.working / 'lat.gz'))}",
-            *([pipeline(*best_path_commands(setup, self.working))] if setup.rescoring else []),
+            *([pipeline(*best_path_commands(plan.setup, self.working))] if plan.rescoring else []),
             f"rm -f {shlex.quote(str(self.working))}/*.ark",
             pipeline(["mv", self.working, self.done]),
         ]
         write_lines(script_path(self.out, self.number), lines)
 
 
-def fingerprint(setup: DecodeSetup, model_id: str, tables: dict[str, TextTable]) -> str:
+def fingerprint(plan: Plan, model_id: str, tables: dict[str, TextTable]) -> str:
     """A digest of all that a job's result depends on. It is random if an scp has pipes, whose input is unknown."""
     names = {file_of(value) for name, table in tables.items() if name.endswith(".scp") for value in table.values()}
     if None in names:
         return os.urandom(8).hex()
-    from_audio = _from_audio(setup, tables)
-    commands = [decode_command(setup, Path(), {}), *storage_commands(setup)]
-    commands += audio_steps(setup, Path()) if from_audio else []
-    names |= {*map(str, input_files(setup, from_audio=from_audio)), find_program("latgen-faster-mapped")}
+    commands = [*_commands(plan, Path(), {}), *storage_commands(plan)]
+    names |= {*map(str, system_files(plan.setup.model_folder, plan.overrides)), find_program("latgen-faster-mapped")}
     files = {name: os.path.exists(name) and file_stamp(os.stat(name)) for name in sorted(filter(None, names))}
     facts = [__version__, model_id, [pipeline(command) for command in commands], tables, files]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
 
 
-def _from_audio(setup: DecodeSetup, tables: dict[str, TextTable]) -> bool:
-    return "wav.scp" in tables and not setup.description.sample_rate
+def _commands(plan: Plan, tables: Path, options: Mapping[str, object]) -> list[Command]:
+    """A job's commands, one after another. The last writes lattices to stdout."""
+    if plan.uses_streams:
+        return [stream_command(plan, tables, options)]
+    needs_features = plan.from_audio and not plan.setup.description.sample_rate
+    return [*(audio_steps(plan.setup, tables) if needs_features else ()), decode_command(plan.setup, tables, options)]
 
 
 def _size_and_time(path: Path) -> str:

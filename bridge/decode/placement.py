@@ -8,7 +8,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from bridge.asr.setup import DecodeSetup
 from bridge.client.server_choice import ServerChoice
 from bridge.engine.engine import Engine, EngineResources
 from bridge.engine.local_model import LocalModel
@@ -16,11 +15,13 @@ from bridge.errors import InputError
 from bridge.files import scratch_folder
 from bridge.forward.request import Options
 from bridge.kaldi.text import printable
+from bridge.model.cores import usable_cores
 from bridge.model.source import ModelSource
 from bridge.rpc.address import TOKEN_FILE_VARIABLE, TOKEN_VARIABLE, UnixAddress
 from bridge.server.lifecycle import serving
 from bridge.server.registry import Registry
 from bridge.server.served_model import ServedModel
+from bridge.system.setup import DecodeSetup
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,11 @@ class Compute:
     servers: ServerChoice
     resources: EngineResources
 
+    @property
+    def leaves_host(self) -> bool:
+        """Whether the jobs may run on other hosts."""
+        return bool(self.launcher) and Path(self.launcher[0]).name != "run.pl"
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -52,15 +58,29 @@ class Placement:
 
 def place(compute: Compute, source: ModelSource, setup: DecodeSetup, stack: ExitStack) -> Placement:
     """Choose a placement. A private server lasts as long as `stack`."""
-    leaves_host = bool(compute.launcher) and Path(compute.launcher[0]).name != "run.pl"
-    if placement := _on_servers(compute, source, leaves_host):
+    if placement := _on_servers(compute, source, compute.leaves_host):
         return placement
-    if leaves_host:
+    if compute.leaves_host:
         return _on_other_hosts(compute)
     engine = stack.enter_context(Engine(compute.resources))
     if engine.gpus or compute.resources.max_seconds or _size(source) > _MOST_COPIED_BYTES:
         return _on_private_server(compute, engine, source, setup, stack)
     return _in_jobs(compute, compute.launcher, "no", max(engine.threads // compute.jobs, 1))
+
+
+def place_in_jobs(compute: Compute) -> Placement:
+    """The placement in which each job runs the model itself, as a live stream's network must."""
+    if compute.leaves_host:
+        return _on_other_hosts(compute)
+    threads = max((compute.resources.threads or usable_cores()) // compute.jobs, 1)
+    return _in_jobs(compute, compute.launcher, _use_gpu(compute.resources.device, may_have_gpu=True), threads)
+
+
+def _use_gpu(device: str, *, may_have_gpu: bool) -> str:
+    """A job's --use-gpu."""
+    if not (use_gpu := {"auto": "optional" if may_have_gpu else "no", "cpu": "no", "cuda": "yes"}.get(device)):
+        raise InputError(f"--device {device}: expected auto, cpu or cuda, since each job or its launcher picks a GPU")
+    return use_gpu
 
 
 def _size(source: ModelSource) -> int:
@@ -86,8 +106,7 @@ def _on_other_hosts(compute: Compute) -> Placement:
     launcher, resources, device = list(compute.launcher), compute.resources, compute.resources.device
     # A job takes a GPU only if one is reserved for it.
     has_gpu = any(flag == "--gpu" and count != "0" for flag, count in itertools.pairwise(launcher))
-    if not (use_gpu := {"auto": "optional" if has_gpu else "no", "cpu": "no", "cuda": "yes"}.get(device)):
-        raise InputError(f"--device {device}: expected auto, cpu or cuda, since the launcher picks each job's GPU")
+    use_gpu = _use_gpu(device, may_have_gpu=has_gpu)
     if (threads := resources.threads or 1) > 1:
         launcher += ["--num-threads", str(threads)]
     if use_gpu == "yes" and not has_gpu:

@@ -5,8 +5,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from bridge.asr.setup import DecodeSetup
-from bridge.asr.token_check import SAMPLE_UTTERANCES, TokenCheck
 from bridge.decode.commands import audio_steps, decode_command, feature_commands
 from bridge.decode.data_dir import DataDir
 from bridge.decode.scoring import read_paths
@@ -15,6 +13,8 @@ from bridge.files import scratch_folder
 from bridge.kaldi import programs
 from bridge.kaldi.records import Fetcher
 from bridge.kaldi.text import read_lines, write_map
+from bridge.system.setup import DecodeSetup
+from bridge.system.token_check import SAMPLE_UTTERANCES, TokenCheck
 
 
 def check_sizes(setup: DecodeSetup, data: DataDir) -> None:

@@ -8,28 +8,35 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from bridge.asr.discovery import DecodeOverrides, chosen_file, find_setup
-from bridge.asr.graphs import read_words
-from bridge.asr.network_input import NetworkInput
-from bridge.asr.setup import DecodeSetup
 from bridge.decode.data_dir import DataDir
 from bridge.decode.jobs import Job, fingerprint, log_path
 from bridge.decode.launcher import run_jobs
 from bridge.decode.output_folder import check_folder, clear_results, locked, replacing_results
-from bridge.decode.placement import Compute, Placement, place
+from bridge.decode.placement import Compute, Placement, place, place_in_jobs
+from bridge.decode.plan import Plan
 from bridge.decode.preflight import check_sizes, check_tokens
-from bridge.decode.scoring import read_transcripts, write_ctm, write_wer
+from bridge.decode.scoring import read_lattices, read_transcripts, write_ctm, write_wer
+from bridge.decode.sweep import Sweep
 from bridge.errors import BridgeError, InputError
 from bridge.kaldi.programs import first_error, use_kaldi
 from bridge.kaldi.text import to_text, write_lines, write_map
 from bridge.model.folder import ModelFolder
 from bridge.model.source import open_source
+from bridge.system.discovery import DecodeOverrides, chosen_file, find_setup
+from bridge.system.feature_pipeline import FeaturePipeline
+from bridge.system.graphs import read_words
 
 log = logging.getLogger(__name__)
 
 
-def decode(model: Path, overrides: DecodeOverrides, data_folder: Path, out: Path, compute: Compute) -> str:
-    """Check everything, fill the decode folder `out`, and return the WER report."""
+def decode(model: Path, overrides: DecodeOverrides, data_folder: Path, out: Path, compute: Compute, like: str) -> str:
+    """Check everything, fill the decode folder `out`, and return the WER report. `like` is as in `Plan`."""
+    if like != "decode" and (overrides.ivectors or overrides.search == "kaldi" or compute.servers.server):
+        raise InputError(
+            f"--like {like} runs that recogniser in each job: expected no --ivectors, --search or --server"
+        )
+    if like != "decode":
+        overrides = replace(overrides, search="bridge")
     use_kaldi()
     folder = ModelFolder.find(model.absolute(), overrides.srcdir)
     named = [overrides.transition_model, overrides.class_frame_counts, overrides.feature_transform]
@@ -41,34 +48,36 @@ def decode(model: Path, overrides: DecodeOverrides, data_folder: Path, out: Path
         setup = find_setup(folder, source, overrides)
         if setup.is_composed and setup.search == "kaldi":
             raise InputError(f"{setup.graph} has no HCLG.fst, which Kaldi's search needs: expected --search=bridge")
-        data = DataDir.read(data_folder, setup)
+        data = DataDir.read(data_folder, setup, prefers_audio=like != "decode")
+        plan = Plan(setup, overrides, like, from_audio="wav.scp" in data.tables)
         if data.needs_features:
-            features = NetworkInput(setup)
+            features = FeaturePipeline(setup)
             data = replace(data, frame_shift=features.shift / features.rate)
         else:
             check_sizes(setup, data)
-        placement = place(compute, source, setup, stack)
+        placement = place(compute, source, setup, stack) if like == "decode" else place_in_jobs(compute)
         if compute.launcher and not shutil.which(compute.launcher[0]):
             raise InputError(f"--cmd {compute.launcher[0]}: no such program")
         check_tokens(setup, data, placement.job_options)
         model_id = f"{source.model_id} {placement.precision}"
-        report = _run_and_score(setup, model_id, data, out.absolute(), compute.jobs, placement)
+        report = _run_and_score(plan, model_id, data, out.absolute(), compute.jobs, placement)
     log.info("Decoded %d utterances into %s", len(data.keys), out)
     return report
 
 
-def _run_and_score(setup: DecodeSetup, model_id: str, data: DataDir, out: Path, nj: int, placement: Placement) -> str:
-    symbols = read_words(setup)
+def _run_and_score(plan: Plan, model_id: str, data: DataDir, out: Path, nj: int, placement: Placement) -> str:
+    setup, symbols = plan.setup, read_words(plan.setup)
     with locked(out):
         has_results = (out / "text").exists()
         jobs, waiting, run = [], [], os.urandom(4).hex()
         # Statistics that a job gathers for a speaker must not depend on the number of jobs.
         adapts = data.needs_features and (setup.cmvn is not None or setup.description.ivector_dim > 0)
-        for number, keys in enumerate(data.split(nj, by_speaker=adapts or bool(setup.online_cmvn)), 1):
+        by_speaker = plan.like == "decode" and (adapts or bool(setup.online_cmvn))
+        for number, keys in enumerate(data.split(nj, by_speaker=by_speaker), 1):
             tables = data.subset(keys)
-            jobs.append(job := Job(out, number, keys, fingerprint(setup, model_id, tables), run, not has_results))
+            jobs.append(job := Job(out, number, keys, fingerprint(plan, model_id, tables), run, not has_results))
             if not job.collect():
-                job.prepare(setup, tables, placement)
+                job.prepare(plan, tables, placement)
                 waiting.append(job)
         if not has_results:
             clear_results(out, len(jobs))
@@ -82,8 +91,9 @@ def _run_and_score(setup: DecodeSetup, model_id: str, data: DataDir, out: Path, 
             transcripts = read_transcripts(jobs, symbols)
             write_map(folder / "text", transcripts.items())
             skipped = [key for key in data.keys if key not in transcripts]
-            report = "" if skipped else write_wer(setup, data, jobs, transcripts, symbols, folder)
-            write_ctm(setup, data, jobs, symbols, folder)
+            sweep = Sweep({} if skipped else data.references or {}, symbols, setup.beams)
+            write_ctm(plan, data, jobs, symbols, folder, sweep.watch(read_lattices(job.result for job in jobs)))
+            report = "" if skipped else write_wer(setup, data, jobs, transcripts, sweep, symbols, folder)
         if skipped:
             raise _incomplete(skipped, out, f"the warnings in {out / 'log'} say why")
         return report

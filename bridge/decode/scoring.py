@@ -1,18 +1,28 @@
 """From lattices and best paths to text, CTM and WER."""
 
+import gzip
 import logging
-from collections.abc import Mapping, Sequence
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from bridge.asr.setup import ALIGNMENT_FILES, DecodeSetup
 from bridge.ctc.greedy import Greedy
 from bridge.decode.data_dir import DataDir
 from bridge.decode.jobs import Job
-from bridge.decode.sweep import sweep
+from bridge.decode.plan import Plan
+from bridge.decode.sweep import Sweep
+from bridge.errors import error_context
 from bridge.files import scratch_folder
 from bridge.kaldi import programs
 from bridge.kaldi.symbols import Symbols
-from bridge.kaldi.text import read_map, split_words, to_bytes, write_lines, write_map
+from bridge.kaldi.text import read_lines, read_map, split_words, to_bytes, write_lines, write_map
+from bridge.lattice.lattice import Lattice
+from bridge.lattice.reader import LatticeReader
+from bridge.recognition.result import LatticeResult, Stretch, Timeline
+from bridge.system.graphs import GraphWords, read_aligner
+from bridge.system.setup import ALIGNMENT_FILES, DecodeSetup
+from bridge.transcripts.formats import ctm_lines
 
 log = logging.getLogger(__name__)
 
@@ -28,25 +38,45 @@ def read_transcripts(jobs: Sequence[Job], symbols: Symbols) -> dict[str, str]:
     return {key: " ".join(map(symbols.word, paths[key])) for key in sorted(paths, key=to_bytes)}
 
 
-def write_ctm(setup: DecodeSetup, data: DataDir, jobs: Sequence[Job], symbols: Symbols, out: Path) -> None:
-    """Write the best paths' word times. Without word alignment they can be seconds off, so then none are written."""
-    if not (path := setup.word_alignment):
+def read_lattices(paths: Iterable[Path]) -> Iterator[tuple[str, Lattice]]:
+    """The lattices of some lat.JOB.gz files."""
+    for path in paths:
+        with error_context(str(path)), gzip.open(path) as stream:
+            reader = LatticeReader(stream)
+            while (key := reader.text_until(b" ")) is not None:
+                yield key, reader.lattice()
+
+
+def write_ctm(
+    plan: Plan, data: DataDir, jobs: Sequence[Job], symbols: Symbols, out: Path, lattices: Iterable[tuple[str, Lattice]]
+) -> None:
+    """Write the words' times, and read all of `lattices`. Without word alignment there are no times to trust."""
+    setup, words = plan.setup, GraphWords(symbols.word, read_aligner(plan.setup))
+    timeline = Timeline([Stretch(0, 0.0, math.inf)], setup.seconds_a_frame(data.frame_shift))
+
+    def best_path_lines() -> Iterator[str]:
+        for key, lattice in lattices:
+            lattice.arcs["acoustic"] *= (scale := setup.beams.stored_scale)
+            path = LatticeResult(lattice, scale, words, timeline).best_path()
+            yield from ctm_lines(key, 1, path, has_confidences=False)
+
+    if not words.aligner:
         log.warning("No CTM: neither %s nor its phones folder has %s", setup.graph, " or ".join(ALIGNMENT_FILES))
-        return
-    aligner = "lattice-align-words" if path.name == "word_boundary.int" else "lattice-align-words-lexicon"
-    text = programs.run(
-        ["gunzip", "-c", *(job.result for job in jobs)],
-        ["lattice-1best", f"--acoustic-scale={setup.beams.stored_scale}", "ark:-", "ark:-"],
-        [aligner, path, setup.transition_model, "ark:-", "ark:-"],
-        ["nbest-to-ctm", f"--frame-shift={setup.seconds_a_frame(data.frame_shift)}", "--precision=3", "ark:-", "-"],
-        log_file=jobs[0].out / "log" / "ctm.log",
-    )
-    rows = (line.rstrip(" ").rpartition(" ") for line in text.split("\n") if line)
-    write_lines(out / "ctm", (f"{times} {symbols.word(int(number))}" for times, _, number in rows))
+    elif plan.like == "decode":
+        write_lines(out / "ctm", best_path_lines())
+    else:
+        write_lines(out / "ctm", (line for job in jobs for _, line in read_lines(job.done / "ctm")))
+    deque(lattices, maxlen=0)
 
 
 def write_wer(
-    setup: DecodeSetup, data: DataDir, jobs: Sequence[Job], transcripts: Mapping[str, str], symbols: Symbols, out: Path
+    setup: DecodeSetup,
+    data: DataDir,
+    jobs: Sequence[Job],
+    transcripts: Mapping[str, str],
+    sweep: Sweep,
+    symbols: Symbols,
+    out: Path,
 ) -> str:
     """Write and return compute-wer's report, over the utterances that have a reference. CTC adds two lines."""
     greedy = {}
@@ -70,14 +100,14 @@ def write_wer(
         lines.append(f"Greedy WER {_score(data.references, greedy)[0].removeprefix('%WER ')}")
         lines.append(f"Out of vocabulary (OOV) {100 * unknown / len(words):.2f}% [ {unknown} / {len(words)} ]")
     write_lines(out / "wer", lines)
-    write_lines(out / "best_wer", [best := _best_wer(setup, data.references, jobs, symbols)])
+    write_lines(out / "best_wer", [best := _best_wer(data.references, sweep)])
     log.info("The best of the sweep is %s", best)
     return "\n".join(lines)
 
 
-def _best_wer(setup: DecodeSetup, references: Mapping[str, str], jobs: Sequence[Job], symbols: Symbols) -> str:
+def _best_wer(references: Mapping[str, str], sweep: Sweep) -> str:
     """compute-wer's first line for the language weight and insertion penalty with the fewest errors."""
-    weights, transcripts = sweep([job.result for job in jobs], references, symbols, setup.beams)
+    weights, transcripts = sweep.best()
     line = _score(references, transcripts)[0]
     return f"{line} at language weight {weights.language:g}, insertion penalty {weights.penalty:g}"
 

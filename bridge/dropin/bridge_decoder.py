@@ -2,7 +2,6 @@
 
 import logging
 import sys
-import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,24 +9,24 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from bridge.arrays import Array
 from bridge.dropin.decoder import Decoder
 from bridge.dropin.options import DecoderOptions
 from bridge.dropin.workers import OrderedWorkers
 from bridge.errors import InputError, error_context
+from bridge.graph.files import LookaheadFiles, load_graph, load_lookahead, read_graphs
+from bridge.graph.layout import Graph
+from bridge.graph.lookahead import LookaheadGraph
 from bridge.kaldi.encoding import Encoded, encode_integers
 from bridge.kaldi.log import verbose_level
-from bridge.kaldi.objects import Array
 from bridge.kaldi.symbols import Symbols
 from bridge.kaldi.text import to_bytes
 from bridge.kaldi.transition_model import TransitionModel
 from bridge.kaldi.writers import open_writer
+from bridge.lattice.writer import encode_lattice
 from bridge.model.input_file import InputFile
-from bridge.search.beam_search import BeamSearch, BestPath
-from bridge.search.determinize import determinize
-from bridge.search.graph import Graph
-from bridge.search.graph_files import HalfFiles, load_graph, load_halves, read_graphs
-from bridge.search.halves import Halves
-from bridge.search.lattice_format import encode_lattice
+from bridge.search.beam_search import BestPath
+from bridge.search.pool import SearchPool
 
 log = logging.getLogger(__name__)
 
@@ -42,11 +41,11 @@ class _Result:
 
 @contextmanager
 def open_bridge_decoder(
-    options: DecoderOptions, model: InputFile, graphs: InputFile | HalfFiles | str, outputs: Sequence[str]
+    options: DecoderOptions, model: InputFile, graphs: InputFile | LookaheadFiles | str, outputs: Sequence[str]
 ) -> Iterator[Decoder]:
     """Open our decoder.
 
-    `graphs` is one graph, whole or in halves, or the rspecifier of a table. No output is opened until the other
+    `graphs` is one graph, whole or with lookahead, or the rspecifier of a table. No output is opened until the other
     inputs are read.
     """
     with ExitStack() as stack:
@@ -60,20 +59,20 @@ class _BridgeDecoder(Decoder):
         self,
         options: DecoderOptions,
         model: InputFile,
-        graphs: InputFile | HalfFiles | str,
+        graphs: InputFile | LookaheadFiles | str,
         outputs: Sequence[str],
         stack: ExitStack,
     ) -> None:
         self._options = options
         with model.reading_kaldi() as reader:
             self._transitions = TransitionModel.read(reader)
-        self._graphs: deque[Graph | Halves] = deque()
+        self._graphs: deque[Graph | LookaheadGraph] = deque()
         self.keys = None
         if isinstance(graphs, str):
             self._graphs_name, self.keys = graphs, self._read_keys(graphs)
-        elif isinstance(graphs, HalfFiles):
+        elif isinstance(graphs, LookaheadFiles):
             self._graphs_name = f"{graphs.lexicon.name} and {graphs.grammar.name}"
-            self._graphs.append(load_halves(graphs, self._transitions)[0])
+            self._graphs.append(load_lookahead(graphs, self._transitions)[0])
         else:
             self._graphs_name = graphs.name
             self._graphs.append(load_graph(graphs, self._transitions).graph)
@@ -81,7 +80,7 @@ class _BridgeDecoder(Decoder):
         self._write_lattice = stack.enter_context(open_writer(outputs[0]))
         self._path_writers = [stack.enter_context(open_writer(output)) if output else None for output in outputs[1:]]
         self._workers = stack.enter_context(OrderedWorkers(options.num_threads, options.num_threads_total, self._write))
-        self._per_thread = threading.local()
+        self._searches = SearchPool(self._transitions, options)
         self._start = time.monotonic()
         self._done = self._failed = self._frames = 0
         self._log_likelihood = 0.0
@@ -110,38 +109,33 @@ class _BridgeDecoder(Decoder):
             self._graphs.append(graph)
             yield key
 
-    def _next_graph(self) -> Graph | Halves:
+    def _next_graph(self) -> Graph | LookaheadGraph:
         return self._graphs[0] if self.keys is None else self._graphs.popleft()
 
-    def _search(self, key: str, graph: Graph | Halves, blocks: Iterable[Array]) -> _Result:
+    def _search(self, key: str, graph: Graph | LookaheadGraph, blocks: Iterable[Array]) -> _Result:
         """Search one utterance and encode its lattice. It runs on a worker's thread."""
         options, warnings = self._options, []
-        if not hasattr(self._per_thread, "search"):
-            self._per_thread.search = BeamSearch(self._transitions, options)
-        search: BeamSearch = self._per_thread.search
         subject = f"utterance {key}, with {self._graphs_name}"
         with error_context(subject):
-            search.start(graph)
-        for block in blocks:
+            search = self._searches.start(graph)
+        try:
+            for block in blocks:
+                with error_context(subject):
+                    search.advance(block)
+            if not search.has_tokens:
+                return _Result(key, [f"Failed to decode utterance with id {key}"])
+            if not search.reached_final:
+                if not options.allow_partial:
+                    reason = "since no final-state reached and --allow-partial=false."
+                    return _Result(key, [f"Not producing output for utterance {key} {reason}"])
+                warnings.append(f"Outputting partial output for utterance {key} since no final-state reached")
             with error_context(subject):
-                search.advance(block)
-        if not search.has_tokens:
-            return _Result(key, [f"Failed to decode utterance with id {key}"])
-        if not search.reached_final:
-            if not options.allow_partial:
-                reason = "since no final-state reached and --allow-partial=false."
-                return _Result(key, [f"Not producing output for utterance {key} {reason}"])
-            warnings.append(f"Outputting partial output for utterance {key} since no final-state reached")
-        with error_context(subject):
-            search.finish()
-            path = search.best_path()
-            if options.determinize_lattice:
-                lattice, beam = determinize(search.take_lattice(), self._transitions, options)
-            else:
-                lattice, beam = search.take_lattice(), options.lattice_beam
+                path, lattice, beam = self._searches.finish(search)
+        finally:
+            self._searches.release(search)
         if beam < options.lattice_beam:
             warnings.append(f"Determinization finished earlier than the beam for utterance {key}, at {beam:.3g}")
-        lattice.arcs["acoustic"] /= options.acoustic_scale or 1
+        lattice.remove_acoustic_scale(options.acoustic_scale)
         encoded = encode_lattice(lattice, compact=options.determinize_lattice, binary=self._write_lattice.binary)
         return _Result(key, warnings, path, encoded)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from bridge.kaldi.objects import Array
+from bridge.arrays import Array
 from bridge.kaldi.readers import RandomAccessTable
 
 log = logging.getLogger(__name__)

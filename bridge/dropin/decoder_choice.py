@@ -41,17 +41,17 @@ def open_decoder(options: DecoderOptions, model: InputFile, graph: str, outputs:
 
 @contextmanager
 def open_composing_decoder(
-    argv: Sequence[str], options: DecoderOptions, model: InputFile, halves: Sequence[str], outputs: Sequence[str]
+    argv: Sequence[str], options: DecoderOptions, model: InputFile, graph: Sequence[str], outputs: Sequence[str]
 ) -> Iterator[Decoder]:
-    """Like `open_decoder`, for a graph in `halves`. Kaldi's search of one comes only with Kaldi's network."""
+    """Like `open_decoder`, for a lookahead graph's files. Kaldi's search of one comes only with Kaldi's network."""
     from bridge.dropin.bridge_decoder import open_bridge_decoder
-    from bridge.search.graph_files import HalfFiles
+    from bridge.graph.files import LookaheadFiles
 
     options.validate()
     if choose_search(options.search) == "kaldi":
         hand_over(argv, options, [model], InputError("only Kaldi's whole program has its search for such a graph"))
     with ExitStack() as stack:
-        files = HalfFiles.open(halves, stack)
+        files = LookaheadFiles.open(graph, stack)
         try:
             decoder = stack.enter_context(open_bridge_decoder(options, model, files, outputs))
         except UnsupportedGraphError as error:

@@ -12,11 +12,11 @@ from typing import IO
 
 import numpy as np
 
+from bridge.arrays import Array
 from bridge.dropin.decoder import Decoder
 from bridge.dropin.options import DecoderOptions
 from bridge.errors import BridgeError, ReaderGoneError
 from bridge.kaldi import programs
-from bridge.kaldi.objects import Array
 from bridge.kaldi.options import to_arguments
 from bridge.kaldi.specifiers import is_rspecifier, parse_wspecifier
 from bridge.kaldi.streams import holds_data, real_stdout, write_all

@@ -23,22 +23,25 @@ _DEVICES = {"yes": "cuda", "wait": "cuda", "optional": "auto", "no": "cpu"}
 def open_forwarder(
     argv: Sequence[str], args: NetworkOptions, source: ModelSource, defaults: Options, guard: OutputGuard
 ) -> Iterator[Forwarder]:
-    """The model on the named server, else in this process. Each path imports only what it needs."""
+    """What `find_forwarder` gives. A model that only Kaldi can run goes to Kaldi's own program."""
     if args.use_gpu not in _DEVICES:
         raise InputError(f"Invalid option --use-gpu={args.use_gpu}: expected yes, no, optional or wait")
-    precision = choose_precision(args.precision)
     guard.protect(*source.network.data_files)
     with ExitStack() as stack:
         try:
-            forwarder = _on_server(stack, args, source, precision) or _in_process(
-                stack, args, source, defaults, precision
-            )
+            forwarder = find_forwarder(stack, args, source, defaults)
         except (UnsupportedModelError, NoGpuError) as error:
             # Recipes say --use-gpu=yes wherever they run, and a Kaldi built without CUDA ignores it.
             if isinstance(error, NoGpuError) and (not IS_STANDING_IN or source.network.format == "onnx"):
                 raise
             hand_over(argv, args, filter(None, [source.network, source.transform]), error)
         yield forwarder
+
+
+def find_forwarder(stack: ExitStack, args: NetworkOptions, source: ModelSource, defaults: Options) -> Forwarder:
+    """The model on the named server, else in this process. Each path imports only what it needs."""
+    precision = choose_precision(args.precision)
+    return _on_server(stack, args, source, precision) or _in_process(stack, args, source, defaults, precision)
 
 
 def _on_server(

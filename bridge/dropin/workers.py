@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from queue import Queue
 from typing import Generic, Self, TypeVar
 
-from bridge.kaldi.objects import Array
+from bridge.arrays import Array
 
 Result = TypeVar("Result")
 

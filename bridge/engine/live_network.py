@@ -15,7 +15,7 @@ from bridge.engine.scheduler import Work
 from bridge.engine.stream_states import StateStore, StreamState
 from bridge.errors import InputError
 from bridge.forward.profile import Profile
-from bridge.forward.request import Matrix, Options, Utterance
+from bridge.forward.request import Forwarder, Matrix, Options, Utterance
 from bridge.frames.context import ContextWindow
 from bridge.frames.tolerance import agree
 from bridge.importer.prepare import prepare_stream
@@ -161,8 +161,10 @@ class _WindowedStream:
         ]
 
 
-def live_network(model: LocalModel, options: Options, subsampling: int) -> CarriedNetwork | WindowedNetwork:
+def live_network(model: Forwarder, options: Options, subsampling: int) -> CarriedNetwork | WindowedNetwork:
     """`subsampling` is the whole factor. A model that cannot stream is refused with the reason."""
+    if not isinstance(model, LocalModel):
+        raise InputError("its network is on a server")
     description = model.description
     if description.sample_rate or description.normalization:
         raise InputError(

@@ -53,7 +53,7 @@ class LocalModel(Forwarder):
     def __init__(self, engine: Engine, source: ModelSource, defaults: Options | None = None) -> None:
         """Load the graph for `defaults`, whose subsampling becomes that of requests that name none."""
         self.name, self.model_id = source.name, source.model_id
-        self.engine, self.source = engine, source
+        self.engine, self.source, self.threads = engine, source, engine.threads
         self.subsampling = (defaults and defaults.frame_subsampling_factor) or 1
         self._networks: dict[ModelSource, OnnxNetwork] = {}
         self._loading = threading.Lock()
@@ -64,10 +64,14 @@ class LocalModel(Forwarder):
 
     @classmethod
     def alone(cls, resources: EngineResources, source: ModelSource, defaults: Options, stack: ExitStack) -> Self:
-        """One with an engine of its own, which lasts as long as `stack`."""
+        """Load `source` on a private engine, which `stack` closes."""
         model = cls(stack.enter_context(Engine(resources)), source, defaults)
         model.engine.release_idle_gpus()
         return model
+
+    @property
+    def precision(self) -> str:
+        return self.engine.precision
 
     @property
     def device(self) -> str:

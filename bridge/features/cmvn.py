@@ -5,11 +5,11 @@ import re
 
 import numpy as np
 
+from bridge.arrays import Array
 from bridge.errors import InputError
 from bridge.features.options import CmvnOptions
 from bridge.features.pauses import SpeechFrames
 from bridge.kaldi.cmvn import VARIANCE_FLOOR
-from bridge.kaldi.objects import Array
 
 
 class SpeakerCmvn:
@@ -33,6 +33,21 @@ class SpeakerCmvn:
         moments = self._moments(features)
         self._speaker += (moments if counts is None else moments[counts]).sum(axis=0)
         return self._normalised(features, self._speaker[None] if self._speaker[0] else moments)
+
+    def count(self, features: Array) -> None:
+        """Add an utterance to the statistics, for `as_kaldi`."""
+        self._speaker += self._moments(features).sum(axis=0)
+
+    def as_kaldi(self, features: Array) -> Array:
+        """An utterance, normalised by the statistics as they are, and rounded as apply-cmvn rounds."""
+        if not self._options.norm_means:
+            return features
+        count, (sums, squares) = self._speaker[0], np.split(self._speaker[1:], [features.shape[1]])
+        scale, offset = np.ones(len(sums)), float(np.float32(-1 / count)) * sums
+        if self._options.norm_vars:
+            scale = np.maximum(squares / count - (sums / count) ** 2, VARIANCE_FLOOR) ** -0.5
+            offset = -sums / count * scale
+        return np.where(self._is_normalised, features * scale.astype(np.float32) + offset.astype(np.float32), features)
 
     def extend(self, features: Array, speech: SpeechFrames) -> Array:
         """The next frames of a stream, normalised. A frame counts until it turns out to be in a pause."""

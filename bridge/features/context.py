@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from bridge.arrays import Array
 from bridge.errors import InputError
 from bridge.features.options import DeltaOptions
-from bridge.kaldi.objects import Array
 
 _MOST_CONTEXT = 100
 

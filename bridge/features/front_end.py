@@ -5,13 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
+from bridge.arrays import Array
 from bridge.errors import InputError, UnknownSettingError, error_context
 from bridge.features.ivector import IvectorExtractor
 from bridge.features.options import FbankOptions, IvectorOptions, MfccOptions
 from bridge.features.pitch import Pitch
 from bridge.features.spectrum import KaldiSpectrum, Spectrum
 from bridge.features.toolkits import toolkit_spectrum
-from bridge.kaldi.objects import Array
 from bridge.kaldi.options import flag_of, read_config
 from bridge.kaldi.text import read_lines, read_number
 from bridge.model.description import Description

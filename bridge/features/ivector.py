@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 from numpy import float32
 
+from bridge.arrays import Array
 from bridge.blas import product
 from bridge.errors import InputError
 from bridge.features.cmvn import OnlineCmvn
@@ -13,8 +14,11 @@ from bridge.features.ivector_loops import Posteriors, Projections, Solver, Stati
 from bridge.features.options import CmvnOptions, IvectorOptions, SpliceOptions
 from bridge.frames.context import ContextWindow
 from bridge.kaldi.cmvn import read_cmvn_stats
-from bridge.kaldi.objects import Array, checked_parameters, open_object
+from bridge.kaldi.objects import checked_parameters, open_object
 from bridge.kaldi.options import config_words, parse_arguments, read_config
+
+SILENCE_WEIGHT = 0.001
+"""What a frame of silence counts for, as in Vosk. An i-vector is to describe the voice, not the pauses."""
 
 _BLOCK_FRAMES = 256
 # Of conjugate gradients, from one online i-vector to the next, as in Kaldi.

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bridge.arrays import Array
 from bridge.compiled.kernels import inline, kernel
-from bridge.kaldi.objects import Array
 
 
 class Posteriors(NamedTuple):

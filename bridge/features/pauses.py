@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from bridge.kaldi.objects import Array
+from bridge.arrays import Array
 
 SILENT_POWER = (1.5 / 32768) ** 2
 """No more than 16-bit dither: digital silence."""

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
+from bridge.arrays import Array
 from bridge.audio.samples import as_int16
 from bridge.audio.wav import wav_bytes
 from bridge.files import scratch_folder
 from bridge.kaldi import programs
-from bridge.kaldi.objects import Array
 from bridge.kaldi.readers import read_matrices
 
 

@@ -8,10 +8,10 @@ import numpy as np
 from numpy import float32
 from numpy.lib.stride_tricks import sliding_window_view
 
+from bridge.arrays import Array
 from bridge.blas import product
 from bridge.errors import InputError
 from bridge.features.options import FbankOptions, MfccOptions, SpectrumOptions
-from bridge.kaldi.objects import Array
 
 INT16_SCALE = 32768.0
 

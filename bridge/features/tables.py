@@ -2,13 +2,14 @@
 
 import logging
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
 from bridge.audio.resampler import Resampler
-from bridge.audio.waves import read_waves
+from bridge.audio.waves import Wave, read_waves
 from bridge.errors import InputError, error_context
-from bridge.features.front_end import FeatureOverrides, extractor_files, find_front_end, load_extractor
+from bridge.features.front_end import FeatureOverrides, FrontEnd, extractor_files, find_front_end, load_extractor
 from bridge.features.ivector import SpeakerIvectors
 from bridge.kaldi.specifiers import is_rspecifier, parse_rspecifier
 from bridge.kaldi.text import read_map, split_words
@@ -40,10 +41,7 @@ def write_features(
     speakers: dict[str, SpeakerIvectors] = {}
     with ExitStack() as stack:
         writers = [stack.enter_context(open_writer(output)) for output in outputs]
-        for key, wave in read_waves(waves, segments, front_end.channel):
-            if (seconds := len(wave.samples) / wave.rate) < front_end.least_seconds:
-                log.warning("Skipping utterance %s, whose %g s are under --min-duration", key, seconds)
-                continue
+        for key, wave in read_recordings(waves, segments, front_end):
             with error_context(f"{waves}: key {key}"):
                 features = front_end.compute(Resampler(wave.rate, front_end.spectrum.rate).whole(wave.samples[:, 0]))
                 if spk2utt and key not in speaker_of:
@@ -63,6 +61,15 @@ def write_features(
         if not done:
             raise InputError(f"{waves}: expected at least one recording that is a frame long")
     log.info("Done %d utterances", done)
+
+
+def read_recordings(waves: str, segments: str, front_end: FrontEnd | None) -> Iterator[tuple[str, Wave]]:
+    """A table's recordings, with the channel and the least length that a features config asks for."""
+    for key, wave in read_waves(waves, segments, front_end.channel if front_end else None):
+        if front_end and (seconds := len(wave.samples) / wave.rate) < front_end.least_seconds:
+            log.warning("Skipping utterance %s, whose %g s are under --min-duration", key, seconds)
+        else:
+            yield key, wave
 
 
 def _read_speakers(spk2utt: str) -> dict[str, str]:

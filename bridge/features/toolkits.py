@@ -6,10 +6,10 @@ import numpy as np
 from numpy import float32
 from numpy.lib.stride_tricks import sliding_window_view
 
+from bridge.arrays import Array
 from bridge.blas import product
 from bridge.features.options import FbankOptions
 from bridge.features.spectrum import KaldiSpectrum, Spectrum, triangles
-from bridge.kaldi.objects import Array
 from bridge.model.description import Toolkit
 
 _USUAL_BINS = 80

@@ -131,6 +131,13 @@ class Forwarder(ABC):
 
     sample_rate: int
     """Not 0 if it takes a waveform."""
+    threads: int = 1
+    """The cores of this host that its user has been given."""
+
+    @property
+    @abstractmethod
+    def precision(self) -> str:
+        """That of its matrix products, such as float32."""
 
     @abstractmethod
     def stream(self, utterances: Iterable[Utterance], options: Options, profile: Profile) -> OutputStream:

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
+from bridge.arrays import Array
 from bridge.importer.graph_builder import GraphBuilder, floats, ints, tensor
-from bridge.kaldi.objects import Array
 
 Step = Callable[[GraphBuilder, list[str], list[str]], tuple[list[str], list[str]]]
 

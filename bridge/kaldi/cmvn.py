@@ -4,8 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
+from bridge.arrays import Array
 from bridge.errors import InputError
-from bridge.kaldi.objects import Array, checked_parameters, open_object
+from bridge.kaldi.objects import checked_parameters, open_object
 
 VARIANCE_FLOOR = 1e-20
 

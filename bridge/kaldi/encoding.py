@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bridge.arrays import Array
 from bridge.errors import InputError
-from bridge.kaldi.objects import SIZED_INTEGER, Array
+from bridge.kaldi.objects import SIZED_INTEGER
 
 # Importing kaldi-io rewrites PATH and KALDI_ROOT, and prints a banner.
 _environment = {name: os.environ.get(name) for name in ("PATH", "KALDI_ROOT")}

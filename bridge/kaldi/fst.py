@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bridge.arrays import Array
 from bridge.errors import InputError, UnsupportedGraphError
 from bridge.kaldi.ngram_fst import START, read_ngrams
-from bridge.kaldi.objects import Array, ObjectReader
+from bridge.kaldi.objects import ObjectReader
 from bridge.kaldi.symbols import SymbolTable, read_binary_symbols, read_string
 from bridge.kaldi.text import to_text
 

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bridge.arrays import Array
 from bridge.errors import InputError
-from bridge.kaldi.objects import Array, ObjectReader
+from bridge.kaldi.objects import ObjectReader
 
 START = 1
 _MOST_ORDER = 32

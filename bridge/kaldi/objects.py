@@ -14,12 +14,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bridge.arrays import Array
 from bridge.errors import InputError, error_context
 from bridge.kaldi.compressed import read_compressed
 from bridge.kaldi.streams import open_input
 from bridge.kaldi.text import to_text
-
-Array = NDArray[Any]
 
 # In place of a number of axes: a vector of integers.
 ALIGNMENT = 0

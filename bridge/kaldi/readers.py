@@ -10,8 +10,9 @@ from typing import Self, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
+from bridge.arrays import Array
 from bridge.errors import InputError, error_context
-from bridge.kaldi.objects import ALIGNMENT, Array, ObjectReader
+from bridge.kaldi.objects import ALIGNMENT, ObjectReader
 from bridge.kaldi.records import Fetcher, read_key, read_value
 from bridge.kaldi.specifiers import Rspecifier, parse_rspecifier
 from bridge.kaldi.streams import is_file_name, open_input

@@ -4,8 +4,9 @@ import re
 from contextlib import ExitStack
 from pathlib import Path
 
+from bridge.arrays import Array
 from bridge.errors import InputError, error_context
-from bridge.kaldi.objects import Array, ObjectReader, start_object
+from bridge.kaldi.objects import ObjectReader, start_object
 from bridge.kaldi.specifiers import parse_range, split_offset, split_range
 from bridge.kaldi.streams import open_input
 

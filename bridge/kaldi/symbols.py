@@ -8,8 +8,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from bridge.arrays import Array
 from bridge.errors import InputError
-from bridge.kaldi.objects import Array, ObjectReader
+from bridge.kaldi.objects import ObjectReader
 from bridge.kaldi.text import read_map, to_bytes, to_text
 
 _MAGIC = struct.pack("<i", 2125658996)

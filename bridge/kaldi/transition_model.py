@@ -5,8 +5,9 @@ from typing import Self
 
 import numpy as np
 
+from bridge.arrays import Array
 from bridge.errors import InputError
-from bridge.kaldi.objects import Array, ObjectReader
+from bridge.kaldi.objects import ObjectReader
 
 # For each state of a phone's HMM, the states that its transitions lead to.
 Hmm = list[list[int]]

@@ -7,9 +7,10 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass
 from typing import Any
 
+from bridge.arrays import Array
 from bridge.errors import InputError, error_context
 from bridge.kaldi.encoding import Encoded, encode, encode_rows
-from bridge.kaldi.objects import MAX_WORD_BYTES, Array
+from bridge.kaldi.objects import MAX_WORD_BYTES
 from bridge.kaldi.records import is_key
 from bridge.kaldi.specifiers import Wspecifier, parse_wspecifier
 from bridge.kaldi.streams import can_stage, holds_data, is_file_name, open_output, widen_pipe, write_all

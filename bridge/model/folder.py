@@ -12,7 +12,17 @@ from bridge.errors import InputError, UnknownSettingError, error_context
 from bridge.files import refuse_stand_in
 from bridge.kaldi.options import StandardOptions, config_lines, option, read_config
 from bridge.kaldi.text import read_number
-from bridge.model.layout import EXPERIMENT, HALVES, ONLINE, VOSK, VOSK_FLAT, ZAMIA, Layout, holds_network, layout_of
+from bridge.model.layout import (
+    EXPERIMENT,
+    LOOKAHEAD_FILES,
+    ONLINE,
+    VOSK,
+    VOSK_FLAT,
+    ZAMIA,
+    Layout,
+    holds_network,
+    layout_of,
+)
 from bridge.model.preprocessor import PREPROCESSOR
 
 _TRANSFORM = "final.feature_transform"
@@ -172,7 +182,9 @@ class ModelFolder:
     @property
     def graph(self) -> Path | None:
         """The folder of its own graph."""
-        names = (os.path.join(folder, name) for name in ("HCLG.fst", HALVES[0]) for folder in self.layout.graphs)
+        names = (
+            os.path.join(folder, name) for name in ("HCLG.fst", LOOKAHEAD_FILES[0]) for folder in self.layout.graphs
+        )
         return path.parent if (path := self.file(*names)) else None
 
     @property
@@ -261,9 +273,9 @@ class ModelFiles:
         return self.folder.subsampling if self.folder else 0
 
 
-def has_only_halves(graph: Path) -> bool:
+def is_lookahead_only(graph: Path) -> bool:
     """Whether a graph's folder is composed during the search. One that has the graph whole too is searched whole."""
-    return (graph / HALVES[0]).exists() and not (graph / "HCLG.fst").exists()
+    return (graph / LOOKAHEAD_FILES[0]).exists() and not (graph / "HCLG.fst").exists()
 
 
 def files_in(folder: Path) -> list[Path]:

@@ -9,7 +9,7 @@ from bridge.files import refuse_stand_in
 
 RECIPE_NETWORKS = ("final.nnet", "final.mdl", "final.raw", "final.onnx", "model.onnx")
 # The files of a graph that is composed during the search.
-HALVES = ("HCLr.fst", "Gr.fst", "disambig_tid.int")
+LOOKAHEAD_FILES = ("HCLr.fst", "Gr.fst", "disambig_tid.int")
 _FEATURES = (b"--feature-type", b"--mfcc-config", b"--fbank-config", b"--plp-config")
 
 
@@ -90,11 +90,13 @@ def layout_of(folder: Path) -> Layout:
         return EXPERIMENT
     # mkgraph.sh may have written its graph into an experiment's own folder.
     is_trained_here = has("cmvn_opts") and has("phones", "num_pdfs") and not has("ivector/final.ie")
-    if has("HCLG.fst", HALVES[0]) and has("mfcc.conf", "fbank.conf") and not is_trained_here:
+    if has("HCLG.fst", LOOKAHEAD_FILES[0]) and has("mfcc.conf", "fbank.conf") and not is_trained_here:
         return VOSK_FLAT
     if has("conf/online.conf") and any(option in (folder / "conf/online.conf").read_bytes() for option in _FEATURES):
         return ONLINE
-    return VOSK_FLAT if has("HCLG.fst", HALVES[0]) and has("ivector/final.ie") and not has("conf") else EXPERIMENT
+    return (
+        VOSK_FLAT if has("HCLG.fst", LOOKAHEAD_FILES[0]) and has("ivector/final.ie") and not has("conf") else EXPERIMENT
+    )
 
 
 def holds_network(path: Path) -> bool:

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy import float32
 
+from bridge.arrays import Array
+from bridge.compiled.bitset import empty_bitset, pop_next, set_bit
 from bridge.compiled.kernels import inline, kernel, signed, unsigned
-from bridge.kaldi.objects import Array
-from bridge.search.bitset import empty_bitset, pop_next, set_bit
 from bridge.search.trellis import ORIGIN, Trellis
 
 

@@ -6,16 +6,17 @@ import numpy as np
 from numpy import float32
 
 from bridge.allocator import release_free_memory
+from bridge.arrays import Array
 from bridge.errors import InputError
-from bridge.kaldi.objects import Array
+from bridge.graph.layout import LOWEST_COST, UNREACHABLE, Graph
+from bridge.graph.lookahead import LookaheadGraph
 from bridge.kaldi.transition_model import TransitionModel
+from bridge.lattice.lattice import Lattice
 from bridge.search.backward import Survivors, prune, trace_back
 from bridge.search.composed_graph import ComposedGraph
 from bridge.search.forward import Beams, Scores, Stop, Workspace, advance
-from bridge.search.graph import LOWEST_COST, UNREACHABLE, Graph
-from bridge.search.halves import Halves
-from bridge.search.lattice import Lattice, state_lattice
 from bridge.search.options import SearchOptions
+from bridge.search.state_lattice import state_lattice
 from bridge.search.trellis import Trellis
 
 # A pruning must keep all that leads to the newest frame, so it pays only after many frames. New links get room for
@@ -51,20 +52,20 @@ class BeamSearch:
     _survivors: Survivors
     _work: Workspace
 
-    def __init__(self, transitions: TransitionModel, options: SearchOptions, *, is_frugal: bool = False) -> None:
-        """One that `is_frugal` prunes more often and keeps fewer composed states, for where there are many."""
+    def __init__(self, transitions: TransitionModel, options: SearchOptions, *, low_memory: bool = False) -> None:
+        """With `low_memory`, prune more often and cache fewer composed states, as suits a server's many streams."""
         options.validate()
-        self._most_room = _LEAST_ROOM if is_frugal else _PREFERRED_MOST_ROOM
+        self._most_room = _LEAST_ROOM if low_memory else _PREFERRED_MOST_ROOM
         self._transitions, self._pdf_count = transitions, transitions.pdf_count
         self._beams = Beams(_capped(options.beam), _capped(options.beam_delta), options.max_active, options.min_active)
         self._scale, self._lattice_beam = _capped(options.acoustic_scale), _capped(options.lattice_beam)
-        self._composed, self._is_composing = ComposedGraph(transitions, is_frugal=is_frugal), False
+        self._composed, self._is_composing = ComposedGraph(transitions, low_memory=low_memory), False
         self._allocate()
 
-    def start(self, graph: Graph | Halves) -> None:
+    def start(self, graph: Graph | LookaheadGraph) -> None:
         """Begin an utterance. `graph` must have been prepared with this search's transition model."""
-        self._is_composing = isinstance(graph, Halves)
-        self._graph = self._composed.start(graph) if isinstance(graph, Halves) else graph
+        self._is_composing = isinstance(graph, LookaheadGraph)
+        self._graph = self._composed.start(graph) if isinstance(graph, LookaheadGraph) else graph
         self._frames_made = self._links_kept = self._links_after_full_pruning = 0
         self._pruned_at = (0, 0)
         self._work.slots.fill(0)

@@ -1,6 +1,6 @@
 """Compose a lexicon with a grammar, a state at a time, as the search reaches them.
 
-A composed state is a state of each half, and a mode that gives every pair of paths one way through:
+A composed state is a state of each, and a mode that gives every pair of paths one way through:
 
 - BETWEEN words, the grammar may follow epsilon arcs, such as those of backoff.
 - WITHIN a word, only the lexicon moves, until it gives a label. Lookahead drops the arcs after which the grammar has
@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import float32
 
+from bridge.arrays import Array
 from bridge.compiled.instructions import prefetch
 from bridge.compiled.kernels import inline, signed, unsigned
-from bridge.kaldi.objects import Array
-from bridge.search.graph import UNRESOLVED, Graph, place_arcs, place_state
-from bridge.search.halves import REACH_HEADER, Grammar, Lexicon
+from bridge.graph.layout import UNRESOLVED, Graph, place_arcs, place_state
+from bridge.graph.lookahead import REACH_HEADER, Grammar, Lexicon
 
 BETWEEN, WITHIN = 0, 1
 
@@ -36,7 +36,7 @@ _LEAST_PROBABILITY, _MOST_PROBABILITY = 1e-12, 1e12
 
 
 class Composer(NamedTuple):
-    """The halves of a graph, and the tables for composing them. Hash tables have a power of two of entries."""
+    """A lexicon and a grammar, and the tables for composing them. Hash tables have a power of two of entries."""
 
     lexicon: Lexicon
     grammar: Grammar

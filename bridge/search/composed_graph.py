@@ -2,15 +2,15 @@
 
 import numpy as np
 
+from bridge.arrays import Array
 from bridge.compiled.kernels import kernel
 from bridge.errors import InputError
-from bridge.kaldi.objects import Array
+from bridge.graph.layout import MAX_RECORDS, RECORD_BYTES, UNRESOLVED, Graph
+from bridge.graph.lookahead import LookaheadGraph
 from bridge.kaldi.transition_model import TransitionModel
 from bridge.search.compose import BETWEEN, KEY, LOOKAHEAD, NEW_ARC, USED, Composer, resolve
-from bridge.search.graph import MAX_RECORDS, RECORD_BYTES, UNRESOLVED, Graph
-from bridge.search.halves import Halves
 
-_RECORDS, _FRUGAL_RECORDS = 1 << 21, 1 << 18
+_RECORDS, _LOW_MEMORY_RECORDS = 1 << 21, 1 << 18
 _RECORDS_A_SLOT, _RECORDS_A_LOOKAHEAD = 2, 16
 
 
@@ -24,16 +24,16 @@ class ComposedGraph:
     composer: Composer
     _graph: Graph
 
-    def __init__(self, transitions: TransitionModel, *, is_frugal: bool) -> None:
-        self._pdfs, self._usual_records = transitions.pdfs, _FRUGAL_RECORDS if is_frugal else _RECORDS
-        self._halves: Halves | None = None
+    def __init__(self, transitions: TransitionModel, *, low_memory: bool) -> None:
+        self._pdfs, self._usual_records = transitions.pdfs, _LOW_MEMORY_RECORDS if low_memory else _RECORDS
+        self._lookahead: LookaheadGraph | None = None
         self._records = 0
         self._full_at_frame = -1
 
-    def start(self, halves: Halves) -> Graph:
+    def start(self, lookahead: LookaheadGraph) -> Graph:
         """The graph for a new utterance."""
-        if halves is not self._halves or self._records != self._usual_records:
-            self._halves = halves
+        if lookahead is not self._lookahead or self._records != self._usual_records:
+            self._lookahead = lookahead
             self._allocate(self._usual_records)
             self._clear()
         self._full_at_frame = -1
@@ -65,12 +65,12 @@ class ComposedGraph:
 
     def _allocate(self, records: int) -> None:
         """Room that is never used takes no memory."""
-        assert self._halves
+        assert self._lookahead
         if records > MAX_RECORDS:
             raise InputError(f"the search needs over {MAX_RECORDS} states and arcs: expected narrower beams")
         self._records, self._graph = records, Graph.view(np.zeros(records * RECORD_BYTES, np.uint8).data)
         self.composer = Composer(
-            *self._halves,
+            *self._lookahead,
             self._pdfs,
             np.empty(records, KEY),
             np.empty(records // _RECORDS_A_SLOT, np.uint32),

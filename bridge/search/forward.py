@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy import float32, int32, uint32
 
+from bridge.arrays import Array
 from bridge.compiled.instructions import minimum, prefetch
 from bridge.compiled.kernels import inline, kernel, signed, unsigned
-from bridge.kaldi.objects import Array
+from bridge.graph.layout import UNREACHABLE, UNRESOLVED, Graph
 from bridge.search.compose import Composer, resolve
-from bridge.search.graph import UNREACHABLE, UNRESOLVED, Graph
 from bridge.search.trellis import ORIGIN, Trellis
 
 _INFINITY = float32(np.inf)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from bridge.errors import InputError
 from bridge.kaldi.options import flag_of, option
+from bridge.lattice.options import DeterminizeOptions
 
 SEARCHES = ("bridge", "kaldi")
 SEARCH_VARIABLE = "KALDI_BRIDGE_SEARCH"
@@ -14,7 +15,7 @@ _NO_EFFECT = "Tunes the memory of Kaldi's decoder only"
 
 
 @dataclass
-class SearchOptions:
+class SearchOptions(DeterminizeOptions):
     """The options of Kaldi's lattice decoders."""
 
     acoustic_scale: float = option(0.1, "Scale on the log-likelihoods")
@@ -23,13 +24,7 @@ class SearchOptions:
     beam_delta: float = option(0.5, "Slack on the beam when --max-active applies")
     max_active: int = option(2**31 - 1, "Most active states")
     min_active: int = option(200, "Fewest active states")
-    lattice_beam: float = option(10.0, "Lattice beam")
     determinize_lattice: bool = option(True, "Keep only the best pdf sequence for each word sequence")
-    phone_determinize: bool = option(True, "First determinize on phones and words")
-    word_determinize: bool = option(True, "Then determinize on words")
-    minimize: bool = option(False, "Push and minimize after determinization")
-    delta: float = option(2.0**-10, "Tolerance in determinization")
-    max_mem: int = option(50_000_000, "Rough limit on memory in determinization, which narrows the beam to keep it")
     prune_interval: int = option(25, _NO_EFFECT)
     hash_ratio: float = option(2.0, _NO_EFFECT)
     memory_pool_links_block_size: int = option(256, _NO_EFFECT)

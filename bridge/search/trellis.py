@@ -4,8 +4,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from bridge.arrays import Array
 from bridge.errors import InputError
-from bridge.kaldi.objects import Array
 
 LINK = np.dtype([("source", "u4"), ("target", "u4"), ("arc", "u4"), ("cost", "f4")], align=True)
 FRAME = np.dtype([("first_token", "i8"), ("first_link", "i8"), ("first_epsilon", "i8"), ("offset", "f4")], align=True)

@@ -5,15 +5,15 @@ Noise would not do: a model hears silence in it, and silence costs the search a 
 
 import numpy as np
 
-from bridge.audio.samples import as_int16
+from bridge.arrays import Array
 
 _SOUND_SECONDS = 0.09
 # The ranges of a voice's first four resonances, in Hz.
 _FORMANTS = ((280, 750), (900, 2200), (2300, 3000), (3300, 3900))
 
 
-def babble(seconds: float, rate: int) -> bytes:
-    """16-bit samples of random vowels and hisses, each of which fades into the next."""
+def babble(seconds: float, rate: int) -> Array:
+    """Float32 samples of random vowels and hisses, each of which fades into the next."""
     rng, hop = np.random.RandomState(0), round(_SOUND_SECONDS * rate)
     count, hertz = round(seconds / _SOUND_SECONDS), np.fft.rfftfreq(2 * hop, 1 / rate)
     pitch = 140 + 30 * np.sin(np.arange((count + 1) * hop) * 5 / rate)
@@ -25,4 +25,4 @@ def babble(seconds: float, rate: int) -> bytes:
         shape = sum(1 / (1 + ((hertz - peak) / (80 if is_vowel else 900)) ** 2) / peak for peak in peaks)
         sound = np.fft.irfft(np.fft.rfft(pulses[span] if is_vowel else rng.standard_normal(2 * hop)) * shape)
         voice[span] += sound / sound.std() * np.hanning(2 * hop) * (0.06 if index % 2 else 0.012)
-    return as_int16(voice + rng.normal(0, 3e-4, len(voice))).tobytes()
+    return (voice + rng.normal(0, 3e-4, len(voice))).astype(np.float32)

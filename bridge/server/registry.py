@@ -168,7 +168,7 @@ class Registry:
 
 def _as_able(new: ServedModel, old: ServedModel) -> ServedModel:
     """`new`, unless it fails at something that the callers of `old` count on."""
-    if (old.transcriber and not new.transcriber) or (old.live and not new.live):
+    if (old.system and not new.system) or (old.is_live and not new.is_live):
         problem = new.refusal
     elif not (problem := "" if old.trial_failure else new.trial_failure):
         return new

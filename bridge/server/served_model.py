@@ -9,16 +9,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Self, cast
 
-import numpy as np
-
-from bridge.asr.discovery import DecodeOverrides
-from bridge.asr.live import LiveStream, LiveSystem, live_results
-from bridge.asr.recording import transcribe_blocks
-from bridge.asr.setup import DecodeSetup
-from bridge.asr.transcriber import Transcriber
-from bridge.audio.samples import as_float
+from bridge.arrays import Array
 from bridge.engine.engine import Engine
 from bridge.engine.local_model import LocalModel
 from bridge.errors import (
@@ -33,12 +26,20 @@ from bridge.features.front_end import find_front_end
 from bridge.forward.request import Options
 from bridge.kaldi.text import printable
 from bridge.model.digests import file_stamp
-from bridge.model.folder import ModelFiles, ModelFolder, files_in
+from bridge.model.folder import ModelFiles, ModelFolder
 from bridge.model.graph_id import graph_id
 from bridge.model.source import open_source
+from bridge.recognition.live_steps import StepListener
+from bridge.recognition.stream import POLICIES, Stream
+from bridge.recognition.transcription import transcribe_blocks
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
 from bridge.server.babble import babble
 from bridge.server.live_load import SpeechCost
+from bridge.system.discovery import DecodeOverrides
+from bridge.system.manifest import system_files
+from bridge.system.setup import DecodeSetup
+from bridge.system.system import System
+from bridge.transcripts.request import Request
 
 log = logging.getLogger(__name__)
 
@@ -56,10 +57,9 @@ class ModelOrigin:
 
     def paths(self) -> Iterable[Path]:
         """The files that loading it now could read, apart from an ONNX model's data files."""
-        files, overrides = ModelFiles.find(self.model, self.transform), self.overrides
-        for name in filter(None, [files.network, files.transform, overrides.graph, *vars(overrides.features).values()]):
-            yield from files_in(Path(name)) if os.path.isdir(name) else [Path(name)]
-        yield from files.folder.decoding_parts if files.folder else ()
+        files = ModelFiles.find(self.model, self.transform)
+        yield from map(Path, filter(None, [files.network, files.transform]))
+        yield from system_files(files.folder, self.overrides) if files.folder else ()
 
 
 def name_models(arguments: Sequence[str]) -> dict[str, str]:
@@ -87,10 +87,10 @@ class ServedModel(contextlib.ExitStack):
 
     def __init__(self) -> None:
         super().__init__()
-        self.transcriber: Transcriber | None = None
-        self.live: LiveSystem | None = None
+        self.system: System | None = None
+        self.is_live = False
         self.refusal = "it is served without a graph, so it gives only scores"
-        """Why it has no `transcriber`, or no `live`."""
+        """Why it has no `system`, or takes no live stream."""
         self.speech_cost = SpeechCost(0)
         self.trial_failure = self._graph_id = self._system_id = ""
         self._origin: ModelOrigin | None = None
@@ -124,7 +124,7 @@ class ServedModel(contextlib.ExitStack):
     def describe(self, name: str) -> pb.Model:
         """What clients are told of it."""
         model, description = self.model, self.model.description
-        setup = self.transcriber and self.transcriber.setup
+        setup = self.system and self.system.setup
         return pb.Model(
             id=model.model_id,
             name=name,
@@ -136,9 +136,9 @@ class ServedModel(contextlib.ExitStack):
             ivector_dim=description.ivector_dim,
             sample_rate=description.sample_rate,
             frame_subsampling_factor=model.subsampling,
-            recognizes=self.transcriber is not None,
-            recognizes_live=self.live is not None,
-            takes_phrases=isinstance(setup, DecodeSetup) and bool(setup.halves),
+            recognizes=self.system is not None,
+            recognizes_live=self.is_live,
+            takes_phrases=isinstance(setup, DecodeSetup) and bool(setup.lookahead_files),
             graph_id=self._graph_id,
             system_id=self._system_id,
         )
@@ -162,42 +162,40 @@ class ServedModel(contextlib.ExitStack):
     def _load_recognisers(self, folder: ModelFolder, overrides: DecodeOverrides) -> None:
         """A system whose files are damaged, or do not fit each other, is refused. Not all models make one."""
         try:
-            transcriber = Transcriber(folder, self.model.source, overrides, self, lambda _: self.model)
+            system = System(folder, self.model.source, overrides, self, lambda *_: self.model)
         except BridgeError as error:
             if overrides.graph or (folder.graph and not _gives_only_scores(error, folder, overrides, self.model)):
                 raise
             self.refusal = str(error)
             log.info("Serving no recognition: %s", error)
             return
-        self.transcriber, self._system_id = transcriber, transcriber.identify()
-        if isinstance(setup := transcriber.setup, DecodeSetup):
+        self.system, self._system_id = system, system.identify()
+        if isinstance(setup := system.setup, DecodeSetup):
             self._graph_id = graph_id(setup.graph, setup.rescoring)
         try:
-            self.live = LiveSystem(transcriber)
+            self.is_live = bool(system.live)
         except CannotStreamError as error:
             self.refusal = str(error)
             log.info("Serving no live streams: %s", error)
-        self._try_recognisers(transcriber)
+        self._try_system(system)
 
-    def _try_recognisers(self, transcriber: Transcriber) -> None:
+    def _try_system(self, system: System) -> None:
         """Take a made-up voice through every stage, which also loads the compiled code. Time it as a live stream."""
-        rate = transcriber.input.rate
+        rate = system.features.rate
         voice = babble(_TRIAL_SECONDS, rate)
-        if isinstance(transcriber.setup, DecodeSetup) and not self.trial_failure:
-            samples = as_float(np.frombuffer(voice, "<i2"))[: rate // 4, None]  # too short for a test of tokens
+        if isinstance(system.setup, DecodeSetup) and not self.trial_failure:
             with contextlib.suppress(NoPathError):
-                transcribe_blocks(transcriber, [(samples, rate)], split_channels=False)
-        if self.live:
-            list(live_results(self.live, [voice[: rate // 2]], rate, {}))
-            self.speech_cost = SpeechCost(min(_live_cost(self.live, voice, rate) for _ in range(2)))
+                transcribe_blocks(system, [(voice[: rate // 4, None], rate)], Request())  # too short to test tokens
+        if self.is_live:
+            self.speech_cost = SpeechCost(min(_live_cost(system, voice) for _ in range(2)))
 
 
-def _live_cost(system: LiveSystem, voice: bytes, rate: int) -> float:
+def _live_cost(system: System, voice: Array) -> float:
     """The processor time for a second of a stream. The lattice at its end is left out: babble's can be huge."""
-    with contextlib.closing(LiveStream(system, rate, _NO_ENDPOINTS)) as stream:
-        start = time.thread_time()  # other threads may be serving
-        list(stream.push(voice))
-        return (time.thread_time() - start + stream.profile.inference_seconds) / stream.seconds
+    with Stream(system, system.features.rate, Request(endpoint=_NO_ENDPOINTS), POLICIES["live"]) as stream:
+        start, profile = time.thread_time(), cast(StepListener, stream.listener).profile  # other threads may be serving
+        stream.accept(voice)
+        return (time.thread_time() - start + profile.inference_seconds) / stream.seconds
 
 
 def _gives_only_scores(error: BridgeError, folder: ModelFolder, overrides: DecodeOverrides, model: LocalModel) -> bool:

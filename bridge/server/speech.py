@@ -7,24 +7,27 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import closing
-from typing import Any
+from typing import Any, cast
 
 import grpc
 
-from bridge.asr.live import LiveStream
-from bridge.asr.recording import transcribe_blocks
 from bridge.audio.decoding import Block
 from bridge.audio.files import AudioFile
-from bridge.audio.packets import PAUSE_SECONDS, Pause, as_pcm
-from bridge.errors import InputError, error_context
+from bridge.audio.packets import PAUSE_SECONDS, Pause
+from bridge.errors import InputError
 from bridge.model.cores import core_share
 from bridge.read_ahead import ReadAhead
+from bridge.recognition.live_steps import StepListener
+from bridge.recognition.stream import POLICIES, Stream
+from bridge.recognition.transcription import live_updates, transcribe_blocks
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
 from bridge.rpc.transcripts import encode_transcript
 from bridge.rpc.transport import MAX_UTTERANCE_BYTES
 from bridge.server.admission import Watchdog
 from bridge.server.live_load import LiveLoad
 from bridge.server.registry import Lease, Registry
+from bridge.transcripts.phrase_lists import listed_phrases
+from bridge.transcripts.request import Request
 
 # A second of a stream tells what speech costs if at least this much of it was speech.
 _MOSTLY_SPEECH = 0.5
@@ -49,12 +52,11 @@ class Speech:
     ) -> pb.RecognizeResponse:
         """The words of a file. It is kept in a file with no name, so that its size costs no memory."""
         name = lease.info.name
-        if not (transcriber := lease.served.transcriber):
+        if not (system := lease.served.system):
             raise InputError(f"{name}: {lease.served.refusal}")
-        if not transcriber.has_word_times:
+        if not system.has_word_times:
             raise InputError(f"the graph of {name} has no word_boundary.int, so its words would have no times")
-        with error_context(name):
-            transcriber = transcriber.with_phrases(first.phrases or None)
+        request = Request(listed_phrases(first.phrases or None), first.nbest, split_channels=first.split_channels)
         limit = self._engine.longest_recording
 
         def blocks(audio: AudioFile) -> Generator[Block, None, None]:
@@ -75,40 +77,39 @@ class Speech:
                     raise InputError(f"expected a file of at most {MAX_UTTERANCE_BYTES} bytes")
                 file.write(part.audio)
             with closing(blocks(AudioFile(file, first.headerless))) as audio:
-                transcripts = transcribe_blocks(
-                    transcriber, audio, split_channels=first.split_channels, in_turn=in_turn
-                )
+                transcripts = transcribe_blocks(system, audio, request, in_turn)
         return pb.RecognizeResponse(transcripts=map(encode_transcript, transcripts), model=lease.info)
 
     def recognize_live(
         self, lease: Lease, config: pb.LiveConfig, packets: Iterator[bytes], watchdog: Watchdog
     ) -> Iterator[pb.LiveResponse]:
         """One stream's responses. `watchdog` is fed for as long as they are read."""
-        if not (system := lease.served.live):
-            raise InputError(f"{lease.info.name}: {lease.served.refusal}")
-        with error_context(lease.info.name):
-            system = system.with_phrases(config.phrases or None)
-        cost, rate = lease.served.speech_cost, config.sample_rate
+        served, rate = lease.served, config.sample_rate
+        if not (served.system and served.is_live):
+            raise InputError(f"{lease.info.name}: {served.refusal}")
+        request = Request(listed_phrases(config.phrases or None), config.nbest, endpoint=config.endpoint)
         with (
-            self.load.admit(cost),
-            closing(LiveStream(system, rate, config.endpoint)) as stream,
+            self.load.admit(served.speech_cost),
+            Stream(served.system, rate, request, POLICIES["live"]) as stream,
             closing(ReadAhead(packets, len, _READ_AHEAD_BYTES)) as arriving,
         ):
-            settled, counted, spoken, spent = 0.0, 0.0, 0.0, time.thread_time()
-            for part in itertools.chain(as_pcm(_with_pauses(arriving), rate), [None]):
-                for result in stream.finish() if part is None else stream.push(part):
-                    settled = stream.settled_seconds
-                    yield pb.LiveResponse(transcript=encode_transcript(result), settled_seconds=settled)
-                if part is not None and not math.isclose(settled, stream.settled_seconds):
-                    yield pb.LiveResponse(settled_seconds=(settled := stream.settled_seconds))
+            steps, settled = cast(StepListener, stream.listener), 0.0
+            counted, spoken, spent = 0.0, 0.0, time.thread_time()
+            for update in live_updates(stream, _with_pauses(arriving), rate, request):
+                if update or not math.isclose(settled, steps.settled_seconds):
+                    settled = steps.settled_seconds
+                    yield pb.LiveResponse(
+                        transcript=encode_transcript(update) if update else None, settled_seconds=settled
+                    )
                 watchdog.feed()
-                if (seconds := stream.seconds - counted) >= 1 or part is None:
+                if (seconds := stream.seconds - counted) >= 1:
                     self._registry.count(lease.info.name, audio_seconds=seconds)
-                    now = time.thread_time() + stream.profile.inference_seconds
+                    now = time.thread_time() + steps.profile.inference_seconds
                     # A list of phrases is cheaper to search than what the next caller may ask for.
-                    if stream.speech_seconds - spoken > _MOSTLY_SPEECH * seconds and not config.phrases:
-                        cost.count(seconds, now - spent)
-                    counted, spoken, spent = stream.seconds, stream.speech_seconds, now
+                    if steps.speech_seconds - spoken > _MOSTLY_SPEECH * seconds and not request.phrases:
+                        served.speech_cost.count(seconds, now - spent)
+                    counted, spoken, spent = stream.seconds, steps.speech_seconds, now
+            self._registry.count(lease.info.name, audio_seconds=stream.seconds - counted)
 
 
 def _with_pauses(arriving: ReadAhead[bytes]) -> Iterator[bytes | Pause]:

@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bridge.graph.files import load_graph
 from bridge.kaldi.text import read_map
+from bridge.lattice.writer import encode_lattice
 from bridge.model.input_file import InputFile
 from bridge.search import beam_search
 from bridge.search.beam_search import BeamSearch
-from bridge.search.graph_files import load_graph
-from bridge.search.lattice_format import encode_lattice
 from bridge.search.options import SearchOptions
 
 from graphs import GRAPH, KALDI, MODEL, TRANSITIONS, compile_graph, decode, random_graph, random_scores

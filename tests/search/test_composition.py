@@ -8,25 +8,25 @@ import numpy as np
 import pytest
 
 from bridge.errors import InputError
+from bridge.graph.files import LookaheadFiles, load_graph, load_lookahead
 from bridge.kaldi.fst import read_fst_file
 from bridge.kaldi.objects import ObjectReader
 from bridge.kaldi.writers import open_writer
+from bridge.lattice.determinize import determinize
+from bridge.lattice.writer import encode_lattice
 from bridge.model.input_file import InputFile
 from bridge.search import composed_graph
 from bridge.search.beam_search import BeamSearch
-from bridge.search.determinize import determinize
-from bridge.search.graph_files import HalfFiles, load_graph, load_halves
-from bridge.search.lattice_format import encode_lattice
 from bridge.search.options import SearchOptions
 
 from graphs import TRANSITIONS, compile_graph, random_graph, random_scores
-from halves import FILES, demo_halves, expand, fst_shell
+from lookahead_graphs import FILES, demo_lookahead, expand, fst_shell
 from support import run
 
 
 def load(folder):
     with ExitStack() as stack:
-        return load_halves(HalfFiles.open([Path(folder, name) for name in FILES], stack), TRANSITIONS)[0]
+        return load_lookahead(LookaheadFiles.open([Path(folder, name) for name in FILES], stack), TRANSITIONS)[0]
 
 
 def read(path):
@@ -102,7 +102,7 @@ def test_unpruned_lattices_are_those_of_the_expanded_graph(has_lookahead):
 
 @pytest.mark.parametrize("records", [16, 1 << 12, 1 << 15])
 def test_no_result_depends_on_what_the_cache_holds(monkeypatch, records):
-    halves, other = (load(demo_halves(kind, kind)) for kind in ("ngram", "const"))
+    halves, other = (load(demo_lookahead(kind, kind)) for kind in ("ngram", "const"))
     rng, options = np.random.default_rng(0), SearchOptions(beam=9.0, lattice_beam=3.0, max_active=400)
     utterances = [random_scores(rng, frames) for frames in (40, 600, 5, 90)]
     expected = [lattice_bytes(searched(BeamSearch(TRANSITIONS, options), halves, scores)) for scores in utterances]
@@ -136,7 +136,7 @@ def test_an_ngram_fst_has_the_arcs_that_openfst_gives_it(order):
 
 @pytest.mark.parametrize("name", FILES[:2])
 def test_a_damaged_half_is_refused_or_searched_within_its_bounds(name):
-    path, rng, refusals = demo_halves("graph", "ngram") / name, np.random.default_rng(0), []
+    path, rng, refusals = demo_lookahead("graph", "ngram") / name, np.random.default_rng(0), []
     whole, search = path.read_bytes(), BeamSearch(TRANSITIONS, SearchOptions(beam=9.0, max_active=400))
     for trial in range(150):
         data = np.frombuffer(whole, np.uint8).copy()

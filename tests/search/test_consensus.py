@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from bridge.errors import InputError
-from bridge.search.consensus import consensus
-from bridge.search.lattice_reader import LatticeReader
-from bridge.search.paths import CheapestPaths, path_alignment, path_words
+from bridge.lattice.consensus import consensus
+from bridge.lattice.paths import CheapestPaths, path_alignment, path_words
+from bridge.lattice.reader import LatticeReader
 
 from support import run
 

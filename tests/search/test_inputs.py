@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 
 from bridge.errors import InputError
+from bridge.graph.layout import Graph, prepare_graph
 from bridge.kaldi.fst import read_fst
 from bridge.kaldi.objects import ObjectReader, open_object
 from bridge.kaldi.transition_model import TransitionModel
+from bridge.lattice.determinize import determinize
 from bridge.search.beam_search import BeamSearch
-from bridge.search.determinize import determinize
-from bridge.search.graph import Graph, prepare_graph
 from bridge.search.options import SearchOptions
 
 from graphs import GRAPH, KALDI, MODEL, OURS, TRANSITIONS, compile_graph, decode, random_graph, random_scores
@@ -201,7 +201,7 @@ def test_a_large_graph_is_prepared_once_and_follows_its_content():
 
 def test_jobs_compile_once_and_a_warm_one_needs_no_numba():
     script = (
-        "import sys, numpy as np; from bridge.search.lattice import Lattice, backward_costs\n"
+        "import sys, numpy as np; from bridge.lattice.lattice import Lattice, backward_costs\n"
         "print(backward_costs(Lattice.allocate(2, 0, np.zeros(0, np.int32))), 'numba' in sys.modules)"
     )
     environment = os.environ | {"KALDI_BRIDGE_CACHE": "cache"}

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bridge.arrays import Array
 from bridge.errors import InputError
 from bridge.importer.graph_builder import GraphBuilder
-from bridge.kaldi.objects import Array, ObjectReader
+from bridge.kaldi.objects import ObjectReader
 
 Emit = Callable[[GraphBuilder, str], str]
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from bridge.arrays import Array
 from bridge.errors import InputError, error_context
 from bridge.importer.graph_builder import MAX_COLUMNS
-from bridge.kaldi.objects import Array, ObjectReader
+from bridge.kaldi.objects import ObjectReader
 from bridge.kaldi.text import to_text
 
 # In binary these look like a lone integer until one knows better.

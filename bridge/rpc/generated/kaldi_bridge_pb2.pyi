@@ -49,6 +49,7 @@ class RecognizeRequest(_message.Message):
     HEADERLESS_FIELD_NUMBER: _builtins.int
     SPLIT_CHANNELS_FIELD_NUMBER: _builtins.int
     PHRASES_FIELD_NUMBER: _builtins.int
+    NBEST_FIELD_NUMBER: _builtins.int
     model_name: _builtins.str
     """As in Setup."""
     model_id: _builtins.str
@@ -60,6 +61,8 @@ class RecognizeRequest(_message.Message):
     """What it is if it has no header: "gsm", "g722", "g729", "ulaw", "alaw", "sln" or "sln16"."""
     split_channels: _builtins.bool
     """Give a transcript of each channel, not one of their mix."""
+    nbest: _builtins.int
+    """Give each transcript up to this many alternatives, at most 1000."""
     @_builtins.property
     def phrases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """If not empty, only these are heard, and other speech is the model's unknown word. Each is some words
@@ -77,10 +80,11 @@ class RecognizeRequest(_message.Message):
         headerless: _builtins.str = ...,
         split_channels: _builtins.bool = ...,
         phrases: _abc.Iterable[_builtins.str] | None = ...,
+        nbest: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "graph_id", b"graph_id", "headerless", b"headerless", "model_id", b"model_id", "model_name", b"model_name", "phrases", b"phrases", "split_channels", b"split_channels"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "graph_id", b"graph_id", "headerless", b"headerless", "model_id", b"model_id", "model_name", b"model_name", "nbest", b"nbest", "phrases", b"phrases", "split_channels", b"split_channels"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -127,7 +131,7 @@ class Word(_message.Message):
     """Seconds from the start of the file or stream."""
     end: _builtins.float
     confidence: _builtins.float
-    """From 0 to 1. It is 0 in a partial result."""
+    """From 0 to 1. It is 0 in a partial result and in an alternative."""
     def __init__(
         self,
         *,
@@ -151,10 +155,43 @@ class Transcript(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     WORDS_FIELD_NUMBER: _builtins.int
     FINAL_FIELD_NUMBER: _builtins.int
+    ALTERNATIVES_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """The words, with spaces between them."""
     final: _builtins.bool
     """False for a partial result: the current utterance so far, which replaces the last partial result."""
+    @_builtins.property
+    def words(self) -> _containers.RepeatedCompositeFieldContainer[Global___Word]: ...
+    @_builtins.property
+    def alternatives(self) -> _containers.RepeatedCompositeFieldContainer[Global___Alternative]:
+        """In a final result, if nbest was given: the likeliest readings with distinct texts, best first."""
+
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        words: _abc.Iterable[Global___Word] | None = ...,
+        final: _builtins.bool = ...,
+        alternatives: _abc.Iterable[Global___Alternative] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "final", b"final", "text", b"text", "words", b"words"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Transcript: _TypeAlias = Transcript  # noqa: Y015
+
+@_typing.final
+class Alternative(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    WORDS_FIELD_NUMBER: _builtins.int
+    SCORE_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    score: _builtins.float
+    """Its log-likelihood: the graph's and the scaled acoustic one together. Higher is likelier."""
     @_builtins.property
     def words(self) -> _containers.RepeatedCompositeFieldContainer[Global___Word]: ...
     def __init__(
@@ -162,15 +199,15 @@ class Transcript(_message.Message):
         *,
         text: _builtins.str = ...,
         words: _abc.Iterable[Global___Word] | None = ...,
-        final: _builtins.bool = ...,
+        score: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["final", b"final", "text", b"text", "words", b"words"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["score", b"score", "text", b"text", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Transcript: _TypeAlias = Transcript  # noqa: Y015
+Global___Alternative: _TypeAlias = Alternative  # noqa: Y015
 
 @_typing.final
 class LiveConfig(_message.Message):
@@ -202,6 +239,7 @@ class LiveConfig(_message.Message):
     SAMPLE_RATE_FIELD_NUMBER: _builtins.int
     ENDPOINT_FIELD_NUMBER: _builtins.int
     PHRASES_FIELD_NUMBER: _builtins.int
+    NBEST_FIELD_NUMBER: _builtins.int
     model_name: _builtins.str
     """As in Setup."""
     model_id: _builtins.str
@@ -209,6 +247,7 @@ class LiveConfig(_message.Message):
     """A Model.graph_id."""
     sample_rate: _builtins.int
     """In Hz, from 1000 to 768000. The server resamples."""
+    nbest: _builtins.int
     @_builtins.property
     def endpoint(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Changes to the rules for the end of an utterance, under Kaldi's option names, such as
@@ -228,10 +267,11 @@ class LiveConfig(_message.Message):
         sample_rate: _builtins.int = ...,
         endpoint: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         phrases: _abc.Iterable[_builtins.str] | None = ...,
+        nbest: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "graph_id", b"graph_id", "model_id", b"model_id", "model_name", b"model_name", "phrases", b"phrases", "sample_rate", b"sample_rate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "graph_id", b"graph_id", "model_id", b"model_id", "model_name", b"model_name", "nbest", b"nbest", "phrases", b"phrases", "sample_rate", b"sample_rate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

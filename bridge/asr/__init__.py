@@ -1,1 +1,0 @@
-"""Speech recognition in this process: what a system is made of, and audio to timed words with it."""

@@ -1,0 +1,28 @@
+"""What a decode is to do, and so which commands its jobs run."""
+
+from dataclasses import dataclass
+
+from bridge.model.folder import Rescoring
+from bridge.system.discovery import DecodeOverrides
+from bridge.system.setup import DecodeSetup
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A system, and the recogniser that a data folder goes through."""
+
+    setup: DecodeSetup
+    overrides: DecodeOverrides
+    like: str
+    """`decode` for that of Kaldi's recipes; else `transcribe` or `live`."""
+    from_audio: bool
+
+    @property
+    def uses_streams(self) -> bool:
+        """If not, features, from a table or from `features`, go through Kaldi's programs to the network and search."""
+        return self.from_audio and self.setup.search == "bridge" and not self.setup.ivectors
+
+    @property
+    def rescoring(self) -> Rescoring | None:
+        """What is left to rescore a job's lattices. `transcribe` and live streams do so segment by segment."""
+        return self.setup.rescoring if self.like == "decode" else None

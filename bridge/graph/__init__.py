@@ -1,0 +1,1 @@
+"""Decoding graphs, whole or composed with lookahead, laid out for the search."""

@@ -1,0 +1,133 @@
+"""Search a stream in short steps as its audio arrives, and end each utterance where Kaldi's endpoint rules say."""
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from bridge.arrays import Array
+from bridge.features.ivector import SILENCE_WEIGHT
+from bridge.forward.profile import Profile
+from bridge.recognition.listening import Pending, lattice_result
+from bridge.recognition.live_features import InputStep, LiveFeatures
+from bridge.recognition.result import Result, Stretch, Timeline, path_so_far
+from bridge.search.beam_search import BestPath
+from bridge.system.graphs import WordGraph
+from bridge.system.system import System
+from bridge.transcripts.transcript import Word
+
+if TYPE_CHECKING:
+    from bridge.engine.live_network import NetworkStream
+
+# The best path seldom changes further back than this, so those frames can be weighted for the i-vector.
+_UNSETTLED_SECONDS = 0.3
+
+
+class StepListener:
+    """The `Listener` for live audio. Its running CMVN and i-vector know the stream so far."""
+
+    def __init__(self, system: System, graph: WordGraph, endpoint_options: Mapping[str, object]) -> None:
+        self._live, self._graph, self._frame_seconds = system.live, graph, system.frame_seconds
+        rules = self._live.endpoints.for_phrases(graph.longest_phrase) if graph.longest_phrase else self._live.endpoints
+        self._endpoints = rules.with_options(endpoint_options)
+        self._features = LiveFeatures(system.features, self._live.network.step_frames)
+        self.profile = Profile()
+        """Its share of the network's batches."""
+        self.speech_seconds = 0.0
+        """The audio so far in which the search was following speech, not a pause."""
+        self._seconds = 0.0
+        self._path: BestPath | None = None
+        self._greedy_path: list[int] = []
+        self._restart()
+        self._search = self._live.decoder.live_searches.start(graph.graph)
+
+    @property
+    def settled_seconds(self) -> float:
+        """Where the utterance in progress begins. All before it is in results."""
+        start = self._origin + self._features.skipped_seconds
+        return min(start + self._first_frame * self._frame_seconds, self._seconds)
+
+    def push(self, samples: Array, seconds: float) -> Iterator[Pending | None]:
+        self._seconds = seconds
+        for step in self._features.push(samples, is_last=False):
+            yield self._advance(step)
+
+    def end(self, samples: Array, seconds: float) -> Iterator[Pending | None]:
+        self._seconds = seconds
+        if seconds > self._origin:
+            for step in self._features.push(samples, is_last=True):
+                yield self._advance(step)
+        with self._live.searching:
+            last = self._end_utterance(is_last=True)
+        if seconds > self._origin:
+            self._features.restart()
+            self._restart()
+        yield last
+
+    def flush(self) -> Iterator[Pending]:
+        return iter(())
+
+    def partial(self) -> tuple[Word, ...]:
+        if not (path := self._path):
+            return ()
+        return path_so_far(path.words.tolist(), path.alignment, self._graph.words, self._timeline(self._seconds))
+
+    def close(self) -> None:
+        """The search's memory goes back now, since the exception that ends a stream can keep this object for long."""
+        self._live.decoder.live_searches.release(self._search)
+        del self._search
+
+    def _restart(self) -> None:
+        """Make ready for audio that does not go on from any before it."""
+        self._network: NetworkStream | None = None
+        self._origin, self._first_frame, self._weighted_frames = self._seconds, 0, 0
+
+    def _advance(self, step: InputStep) -> Pending | None:
+        search, frame_seconds = self._search, self._frame_seconds
+        self._network = self._network or self._live.network.start(self.profile)
+        scores = self._network.push(step.frames, step.ivector, is_last=step.is_last)
+        with self._live.searching:
+            for block in scores:
+                search.advance(block)
+                self._greedy_path += [] if self._live.decoder.blank is None else block.argmax(axis=1).tolist()
+            if step.is_last or not (scores and search.frames):
+                return None
+            if not search.has_tokens:
+                return self._end_utterance()
+            self._path = search.best_path(use_finals=False)
+            is_silent, searched = self._is_silence(self._path.alignment), sum(map(len, scores))
+            self.speech_seconds += searched * frame_seconds * (not is_silent[-searched:].all())
+            trailing = int(np.append(is_silent[::-1], False).argmin()) * frame_seconds
+            has_ended = self._endpoints.is_reached(search.frames * frame_seconds, trailing, search.relative_cost)
+            self._weigh(is_silent if has_ended else is_silent[: -round(_UNSETTLED_SECONDS / frame_seconds)])
+            return self._end_utterance() if has_ended else None
+
+    def _is_silence(self, alignment: Array) -> Array:
+        """For each frame of a path, whether it is a CTC model's blank, or else in a phone of silence."""
+        decoder, aligner = self._live.decoder, self._graph.words.aligner
+        if decoder.blank is None and aligner:
+            return aligner.is_silence(alignment, self._endpoints.silence_phones)
+        return np.asarray(decoder.transitions.pdfs[alignment] == decoder.blank)
+
+    def _weigh(self, is_silent: Array) -> None:
+        """Tell the i-vectors which of the utterance's frames, up to the end of `is_silent`, were pauses."""
+        if self._features.ivectors and len(news := is_silent[max(self._weighted_frames - self._first_frame, 0) :]):
+            self._features.ivectors.settle(np.where(news, SILENCE_WEIGHT, 1).repeat(self._live.network.subsampling))
+            self._weighted_frames += len(news)
+
+    def _timeline(self, end: float) -> Timeline:
+        return Timeline([Stretch(0, self.settled_seconds, min(end, self._seconds))], self._frame_seconds)
+
+    def _end_utterance(self, *, is_last: bool = False) -> Pending:
+        search, decoder, frames = self._search, self._live.decoder, self._search.frames
+        self._weigh(np.zeros(frames, bool))
+        timeline = self._timeline(self._seconds if is_last else self.settled_seconds + frames * self._frame_seconds)
+        # Where a grammar's every path has ended, there are no words to give.
+        if frames and search.has_tokens:
+            result: Result = lattice_result(decoder, decoder.live_searches, search, self._graph, timeline)
+        else:
+            result = Result(timeline)
+        result.greedy_path, self._greedy_path = self._greedy_path, []
+        self._first_frame, self._path = self._first_frame + frames, None
+        search.start(self._graph.graph)
+        return lambda: result

@@ -1,0 +1,57 @@
+"""Where every search is made and ended, for Kaldi's program names and for streams alike."""
+
+from collections import deque
+from typing import NamedTuple
+
+from bridge.graph.layout import Graph
+from bridge.graph.lookahead import LookaheadGraph
+from bridge.kaldi.transition_model import TransitionModel
+from bridge.lattice.determinize import determinize
+from bridge.lattice.lattice import Lattice
+from bridge.search.beam_search import BeamSearch, BestPath
+from bridge.search.options import SearchOptions
+
+_MOST_SPARE = 8
+
+
+class SearchOutput(NamedTuple):
+    """What the search of an utterance found."""
+
+    path: BestPath
+    lattice: Lattice
+    """With the acoustic scale."""
+    beam: float
+    """The lattice's, which is narrower than the options' if --max-mem was reached."""
+
+
+class SearchPool:
+    """Lends searches that have one set of options. Any number of threads may use it.
+
+    A search's memory serves the next one, since fresh pages cost a twentieth of a short stream's time.
+    """
+
+    def __init__(self, transitions: TransitionModel, options: SearchOptions, *, low_memory: bool = False) -> None:
+        options.validate()
+        self._transitions, self.options, self._low_memory = transitions, options, low_memory
+        self._spare: deque[BeamSearch] = deque(maxlen=_MOST_SPARE)
+
+    def start(self, graph: Graph | LookaheadGraph) -> BeamSearch:
+        """A search at the start of an utterance. It is the caller's until `release`."""
+        try:
+            search = self._spare.pop()
+        except IndexError:
+            search = BeamSearch(self._transitions, self.options, low_memory=self._low_memory)
+        search.start(graph)
+        return search
+
+    def finish(self, search: BeamSearch) -> SearchOutput:
+        """End the utterance of a search that has tokens."""
+        search.finish()
+        path, options = search.best_path(), self.options
+        if not options.determinize_lattice:
+            return SearchOutput(path, search.take_lattice(), options.lattice_beam)
+        return SearchOutput(path, *determinize(search.take_lattice(), self._transitions, options))
+
+    def release(self, search: BeamSearch) -> None:
+        """Take back what `start` gave."""
+        self._spare.append(search)

@@ -1,0 +1,1 @@
+"""A speech recognition system: how its parts are found in folders, checked, loaded once and shared."""

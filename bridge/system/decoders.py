@@ -1,0 +1,51 @@
+"""What a system has for turning scores into words: a graph with its searches, or a CTC model's tokens alone."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+
+from bridge.ctc.alphabet import Alphabet
+from bridge.ctc.graph import CtcGraph
+from bridge.ctc.greedy import Greedy
+from bridge.errors import InputError, error_context
+from bridge.kaldi.tokens import read_tokens
+from bridge.lm.rescoring import Rescorer
+from bridge.search.options import SearchOptions
+from bridge.search.pool import SearchPool
+from bridge.system.graphs import Graphs
+from bridge.system.setup import DecodeSetup, ModelSetup
+
+# Telling speech from silence takes only a rough search.
+_ROUGH_BEAM, _ROUGH_ACTIVE = 8.0, 500
+
+
+class GraphDecoder:
+    """A system's graphs, its searches and its larger language models. They last as long as `stack`."""
+
+    def __init__(self, setup: DecodeSetup, stack: ExitStack) -> None:
+        self.transitions, options = setup.transitions, SearchOptions(**setup.beams.search_options)
+        self.searches = SearchPool(self.transitions, options)
+        self.live_searches = SearchPool(self.transitions, options, low_memory=True)
+        beam, least = min(options.beam, _ROUGH_BEAM), min(options.min_active, _ROUGH_ACTIVE)
+        rough = replace(options, beam=beam, lattice_beam=0.1, max_active=_ROUGH_ACTIVE, min_active=least)
+        self.rough_searches = SearchPool(self.transitions, rough)
+        self.rescorer = Rescorer(setup.rescoring) if setup.rescoring else None
+        if self.rescorer:
+            stack.callback(self.rescorer.close)
+        self.graphs = Graphs(setup, stack)
+        self.blank = setup.ctc.alphabet.blank if setup.ctc else None
+        """A CTC model's column for no token."""
+
+
+def greedy_decoder(setup: ModelSetup) -> Greedy:
+    """The reader of a CTC model that has no graph, by the tokens that it or its folder lists."""
+    folder, description = setup.model_folder, setup.description
+    path = folder.tokens
+    if not (tokens := description.tokens or (read_tokens(path) if path else ())):
+        raise InputError(
+            f"{folder.path} has neither a graph nor a CTC model's tokens.txt or vocab.json: "
+            "name a graph's folder with --graph, or see `import --tokens`"
+        )
+    with error_context(str(folder.network if description.tokens else path)):
+        if len(tokens) != description.output_dim:
+            raise InputError(f"it has {len(tokens)} tokens, but the model has {description.output_dim} outputs")
+        return Greedy(CtcGraph(Alphabet.recognise(tokens, None, None), has_lexicon=False, words={}))

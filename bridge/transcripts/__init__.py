@@ -1,0 +1,1 @@
+"""Words with their times, and their formats. A client and a server share these."""
