@@ -19,7 +19,7 @@ _usual_threads: list[int] = []
 
 
 def product(a: Array, b: Array) -> Array:
-    """`a @ b`."""
+    """The matrix product `a @ b`, computed on the calling thread alone."""
     _count(1)
     try:
         return np.asarray(a @ b)

@@ -47,7 +47,7 @@ class PerProcess(Generic[T]):
         self._opened = self._opened_here()
 
     def get(self) -> T:
-        """This process's own."""
+        """The value that belongs to this process. A forked child opens its own at the first call."""
         with self._lock:
             if self._is_closed:
                 raise InputError(f"{self._name} is closed")

@@ -1,4 +1,4 @@
-"""Graphs in two halves, made by Kaldi's and OpenFst's programs."""
+"""Lookahead graphs, made by Kaldi's and OpenFst's programs."""
 
 import shutil
 from pathlib import Path

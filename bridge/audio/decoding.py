@@ -37,7 +37,7 @@ _SAMPLE_TYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4",
 
 
 class Block(NamedTuple):
-    """Some of a recording."""
+    """A stretch of a recording's samples, as a decoder gives them."""
 
     samples: Array
     """[samples, channels] float32, between -1 and 1."""
@@ -45,7 +45,7 @@ class Block(NamedTuple):
 
 
 class PartDecoder(contextlib.ExitStack):
-    """One recording of a file, open until this is closed."""
+    """Decodes one of the recordings that a file holds, and keeps it open until closed."""
 
     def __init__(self, file: IO[bytes], part: Part, headerless: str = "") -> None:
         super().__init__()

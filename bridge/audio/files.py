@@ -13,7 +13,7 @@ class AudioFile:
     """A file's audio, however many files it was joined from. One that is cut short or damaged is refused."""
 
     def __init__(self, file: IO[bytes], headerless: str = "", parts: list[Part] | None = None) -> None:
-        """`file` must be seekable. `headerless` says what it holds, if it turns out to have no header.
+        """Open the seekable `file`. `headerless` names its kind of audio, in case it has no header.
 
         `parts` are where its recordings lie, for a caller that has rules of its own.
         """

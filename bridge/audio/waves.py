@@ -90,7 +90,10 @@ def _read_record(reader: ObjectReader) -> bytes:
 
 
 def _decode(content: bytes, headerless: str = "", *, is_piped: bool = False) -> Wave:
-    """As in Kaldi, a WAV header's size is taken at its word, unless a pipe that has succeeded gave less."""
+    """Read one recording of a wav.scp.
+
+    As in Kaldi, a WAV header's size is taken at its word, unless a pipe that has succeeded gave less.
+    """
     parts = None
     header = wav.SIGNATURE.match(content) and wav.read_header(lambda offset, size: content[offset : offset + size])
     if header and header.data_size and ((end := header.data_start + header.data_size) <= len(content) or is_piped):

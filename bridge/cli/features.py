@@ -30,7 +30,7 @@ def run(argv: list[str]) -> None:
 
 
 def _describe(folder: ModelFolder) -> Description | None:
-    """Only an exported model says anything of its features, so no other is loaded."""
+    """Read an exported model's description of its features. Other models have none, and are not loaded."""
     if folder.network.suffix != ".onnx":
         return None
     from bridge.importer.prepare import prepare

@@ -26,7 +26,10 @@ class ServerPool:
 
 
 class Job:
-    """`key` is what its next call asks `server` for. Whoever makes progress sets `failures` to 0."""
+    """One piece of work's tie to a server, which moves to another server when that one fails.
+
+    `key` is what its next call asks `server` for. Whoever makes progress sets `failures` to 0.
+    """
 
     def __init__(
         self, pool: ServerPool, key: ModelKey, info: pb.Model, on_change: Callable[[pb.Model], None], *, for_words: bool

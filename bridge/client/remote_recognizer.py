@@ -38,7 +38,7 @@ class RemoteRecognizer:
     """A served model with a graph. It has the methods of `Recognizer`, and threads may share it."""
 
     def __init__(self, model: RemoteModel, *, is_one_job: bool = False) -> None:
-        """With `is_one_job`, a recording fails if other weights or another graph answered the first."""
+        """Recognise with a served `model`. With `is_one_job`, every recording must get the same weights and graph."""
         self._model, self._is_one_job = model, is_one_job
         self._first_answer: dict[str, str] = {}
 

@@ -56,7 +56,7 @@ def compile_kernel(function: Callable[..., Any], args: tuple[Any, ...]) -> bytes
 
 
 def _type_of(value: Any) -> Any:
-    """As `kernels` tells types apart: an array's type says nothing of whether it is writable."""
+    """The numba type of an argument. As in `kernels`, read-only and writable arrays have the same one."""
     if isinstance(value, tuple):
         return types.BaseTuple.from_types([_type_of(item) for item in value], type(value))
     kind = numba.typeof(value)

@@ -70,7 +70,7 @@ def run_job(system: System, like: str, tables: Path) -> None:
 
 
 def _by_speaker(system: System, waves: Iterable[tuple[str, Wave]], speakers: dict[str, str]) -> Utterances:
-    """As in Kaldi's recipes, a speaker's utterances are not cut, and share one stream's adaptation."""
+    """Recognise as Kaldi's recipes do: a speaker's utterances are not cut, and share one stream's adaptation."""
     for _, utterances in itertools.groupby(waves, lambda utterance: speakers[utterance[0]]):
         keys: deque[str] = deque()
         with Stream(system, system.features.rate, Request(wants_words=False), POLICIES["decode"]) as stream:
@@ -87,7 +87,7 @@ def _by_speaker(system: System, waves: Iterable[tuple[str, Wave]], speakers: dic
 
 
 def _alone(system: System, waves: Iterable[tuple[str, Wave]], like: str) -> Utterances:
-    """Each utterance is a recording of its own, as it is for whoever runs `transcribe` on it."""
+    """Recognise each utterance as a recording of its own, as whoever runs `transcribe` on it would."""
     for key, wave in waves:
         with error_context(f"utterance {key}"), Stream(system, wave.rate, Request(), POLICIES[like]) as stream:
             blocks = as_blocks(as_int16(wave.samples) if like == "live" else wave.samples)

@@ -30,7 +30,7 @@ def audio_steps(setup: DecodeSetup, tables: Path) -> list[Command]:
 
 
 def stream_command(plan: Plan, tables: Path, extra_options: Mapping[str, object]) -> Command:
-    """All from wav.scp to lattices in one process. It writes those to stdout, and its words among the tables."""
+    """The command of a job that goes from wav.scp to lattices, on stdout, in one process."""
     folder, overrides = plan.setup.model_folder, plan.overrides
     options: dict[str, object] = {"like": plan.like, "tables": tables, "model": folder.network, "srcdir": folder.path}
     options |= {"graph": plan.setup.graph, "transition_model": plan.setup.transition_model}

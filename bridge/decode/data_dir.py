@@ -77,7 +77,7 @@ class DataDir:
 
 
 def _needs_features(folder: Path, setup: ModelSetup) -> bool:
-    """A folder's own features are used, unless the user asks for others or the model's i-vectors are still to make."""
+    """Whether to start from audio: there are no features, others are asked for, or i-vectors are still to make."""
     if setup.description.sample_rate or not (folder / "wav.scp").exists():
         return False
     if setup.features.given or not (folder / "feats.scp").exists():

@@ -55,7 +55,7 @@ class Job:
 
     @property
     def done(self) -> Path:
-        """That folder's name once every stage of the job has succeeded."""
+        """The name that the job's working folder gets once every stage has succeeded."""
         return self.working.with_name(f"done-{self.fingerprint}")
 
     @property

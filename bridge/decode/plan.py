@@ -19,7 +19,7 @@ class Plan:
 
     @property
     def uses_streams(self) -> bool:
-        """If not, features, from a table or from `features`, go through Kaldi's programs to the network and search."""
+        """Whether jobs push audio into streams. If not, features go through Kaldi's programs to the network."""
         return self.from_audio and self.setup.search == "bridge" and not self.setup.ivectors
 
     @property

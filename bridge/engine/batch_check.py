@@ -51,7 +51,7 @@ class BatchCheck:
 
 
 def _extremes(batch: Sequence[Piece]) -> list[tuple[str, float, int]]:
-    """Each measure of a batch, and the member that it would affect first."""
+    """The name and value of each measure of a batch, such as its size, and the member that it affects first."""
     lengths = [len(piece.features) for piece in batch]
     shortest, longest = min(lengths), max(lengths)
     found = [

@@ -84,7 +84,7 @@ class Gpu:
         self.context.release(is_last_user=is_last_user)
 
     def _run_probe(self, shrink: bool) -> None:
-        """It allocates nothing, so it works when memory is short."""
+        """Run the tiny model that shows that the GPU works. It allocates nothing, so memory may be short."""
         with self._probing:
             self._probe.run_into({"y": self._cells[1]}, {"x": self._cells[0]}, shrink=shrink)
 

@@ -51,7 +51,7 @@ class BoundSession:
         return np.empty(shape, dtype) if pinned is None else pinned
 
     def _uploaded(self, feed: Arrays) -> Feed:
-        """`feed`, with what the device reads packed into this thread's buffer there, until its next batch."""
+        """Copy the inputs that the GPU reads into this thread's buffer there, which holds them until its next batch."""
         offsets, size = {}, 0
         for name in feed.keys() & self._session.device_inputs:
             offsets[name], size = size, size + -(-feed[name].nbytes // _ALIGNMENT) * _ALIGNMENT

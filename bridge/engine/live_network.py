@@ -27,7 +27,7 @@ _MOST_CONTEXT = 200
 
 
 class NetworkStream(Protocol):
-    """One stream's frames to its scores."""
+    """Turns one live stream's frames into scores, a step at a time."""
 
     def push(self, frames: Matrix, ivector: Matrix | None, *, is_last: bool) -> list[Matrix]:
         """The scores that the next `frames` complete. `ivector` is the newest, as [1, I]."""
@@ -162,7 +162,7 @@ class _WindowedStream:
 
 
 def live_network(model: Forwarder, options: Options, subsampling: int) -> CarriedNetwork | WindowedNetwork:
-    """`subsampling` is the whole factor. A model that cannot stream is refused with the reason."""
+    """Prepare a model for live streams, or refuse it with the reason. `subsampling` is the whole factor."""
     if not isinstance(model, LocalModel):
         raise InputError("its network is on a server")
     description = model.description

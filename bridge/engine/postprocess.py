@@ -31,7 +31,7 @@ class ScoreSteps:
     exp: bool = False
 
     def apply(self, block: Matrix) -> None:
-        """In place."""
+        """Turn a block of the network's output into scores, in place."""
         with np.errstate(all="ignore"):
             if self.log:
                 np.log(np.add(block, TINY, out=block), out=block)

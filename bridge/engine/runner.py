@@ -23,12 +23,12 @@ class Runner:
         self._watching = gpu.watching if gpu else contextlib.nullcontext
 
     def run(self, names: Sequence[str], feed: Arrays, steps: ScoreSteps) -> tuple[list[NDArray[Any]], bool]:
-        """As `BoundSession.run`. Unless it `is_bound`, there must be no steps."""
+        """Run a batch, as `BoundSession.run` does. Only a runner that `is_bound` takes `steps`."""
         with self._watching():
             return self._bound.run(names, feed, steps) if self.is_bound else (self.session.run(names, feed), False)
 
     def step(self, feed: Arrays, states: Tables, shape: tuple[int, ...]) -> NDArray[np.float32]:
-        """As `BoundSession.step`, on any device."""
+        """Run one step of a batch of live streams, as `BoundSession.step` does, but on any device."""
         with self._watching():
             return self._bound.step(feed, states, shape)
 

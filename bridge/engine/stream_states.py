@@ -23,7 +23,7 @@ class Page:
 
 
 class StreamState:
-    """One stream's rows, which are free again once it is gone.
+    """The two rows of a page that hold a live stream's recurrent state. They are free again once it is gone.
 
     A step reads one row and writes the other, so that a batch that has failed can be run again.
     """

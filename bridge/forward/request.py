@@ -137,7 +137,7 @@ class Forwarder(ABC):
     @property
     @abstractmethod
     def precision(self) -> str:
-        """That of its matrix products, such as float32."""
+        """The precision of the model's matrix products, such as float32."""
 
     @abstractmethod
     def stream(self, utterances: Iterable[Utterance], options: Options, profile: Profile) -> OutputStream:

@@ -10,7 +10,7 @@ class ContextWindow:
     """Holds rows back until `right` more have come, and keeps `left` of those that are done."""
 
     def __init__(self, left: int, right: int, unit: int = 1) -> None:
-        """Each window, and the new part of it, starts at a multiple of `unit`."""
+        """Set the windows' sizes. Each window, and the new part of it, starts at a multiple of `unit`."""
         self._left, self._right, self._unit = -(-left // unit) * unit, right, unit
         self._held: NDArray[Any] | None = None
         self._done = 0

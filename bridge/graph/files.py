@@ -42,12 +42,12 @@ class LookaheadFiles(NamedTuple):
 
     @classmethod
     def open(cls, names: Sequence[str | Path], stack: ExitStack) -> Self:
-        """They stay open as long as `stack`."""
+        """Open a lookahead graph's files, until `stack` closes."""
         return cls(*(InputFile(name, stack) for name in names))
 
 
 class GraphFile(NamedTuple):
-    """All that is used of HCLG.fst."""
+    """The parts of HCLG.fst that decoding uses."""
 
     graph: Graph
     word_ids: Array
@@ -57,7 +57,7 @@ class GraphFile(NamedTuple):
 
 
 class GrammarFile(NamedTuple):
-    """All that is used of Gr.fst."""
+    """The parts of Gr.fst that decoding uses."""
 
     grammar: Grammar
     vocabulary: Vocabulary

@@ -56,7 +56,7 @@ class Grammar(NamedTuple):
 
 
 class LookaheadGraph(NamedTuple):
-    """A graph that has not been composed. Any number of searches may share it."""
+    """A lexicon and a grammar that a search composes as it goes. Any number of searches may share it."""
 
     lexicon: Lexicon
     grammar: Grammar

@@ -27,7 +27,7 @@ Operand = str | NDArray[Any]
 
 
 def check_limit(limit: int, count: int, what: str) -> int:
-    """`count`, if it is within one of the limits above."""
+    """Return `count`, or refuse the model if that is beyond the limit."""
     if count > limit:
         raise InputError(f"expected at most {limit} {what}, found {count}")
     return count
@@ -114,7 +114,7 @@ class GraphBuilder:
         return self.op("Max", *(self.op("Gather", x, np.array(columns), axis=-1) for columns in pools.T))
 
     def distinct(self, values: Sequence[str]) -> list[str]:
-        """`values` fit to be outputs: each made here by an operator, and none given twice."""
+        """Make `values` fit to be a graph's outputs: each made here by an operator, and none given twice."""
         unused = {name for node in self.proto.node for name in node.output}
         names = []
         for value in values:

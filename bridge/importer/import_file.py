@@ -26,7 +26,7 @@ def import_file(
     out: Path,
     verify: Callable[[ModelSource, bytes], None] | None,
 ) -> None:
-    """`model` is a folder, a file or a pipe. `verify` sees the content before it is written, and may refuse it."""
+    """Convert a model's folder, file or pipe to an ONNX file. `verify` sees the content first, and may refuse it."""
     files, guard, is_folder = ModelFiles.find(model, transform), OutputGuard(out), os.path.isdir(model)
     guard.protect(files.network, files.transform, *files.folder.parts if files.folder else [])
     if is_folder:

@@ -88,7 +88,7 @@ def _fp16(g: GraphBuilder, x: str, weights: NDArray[np.float32]) -> str:
 
 
 def _int8(g: GraphBuilder, x: str, weights: NDArray[np.float32], opset: int) -> str:
-    """Each frame has a scale of its own. onnxruntime's dynamic quantisation has one for the whole batch."""
+    """Quantise a product with a scale for each frame. onnxruntime's own way has one for the whole batch."""
     scales = np.maximum(np.abs(weights).max(axis=0), 1e-30) / _LARGEST_WEIGHT
     codes, zero = np.rint(weights / scales).astype(np.int8), np.array(128, np.uint8)
     rows = g.op("Reshape", x, ints(-1, len(weights)))

@@ -80,7 +80,7 @@ def prepare_stream(
 
 
 def _cached(source: ModelSource, name: str, convert: Callable[[], bytes]) -> SplitModel:
-    """A refusal is kept too, so that a model that goes to Kaldi's own program is not read again by each job."""
+    """Convert a model, or find it in the cache. Refusals are cached too, so that each job need not read it again."""
 
     def build() -> memoryview:
         from bridge.importer.edits import split_weights

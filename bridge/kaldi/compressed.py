@@ -30,7 +30,7 @@ def read_compressed(form: str, read: Read) -> NDArray[np.float32]:
 
 
 def _read_quartiles(read: Read, low: float, span: float, rows: int, cols: int) -> NDArray[np.float32]:
-    """One byte a value, column by column, linear between each column's 0, 25, 75 and 100% points."""
+    """Decode a matrix of one byte a value, which is linear between each column's 0, 25, 75 and 100% points."""
     header = np.frombuffer(read(cols * 8), "<u2").reshape(cols, 4).astype(np.float32)
     codes = np.frombuffer(read(rows * cols), np.uint8).reshape(cols, rows)
     points = np.float32(low) + np.float32(span) * np.float32(1 / 65535) * header

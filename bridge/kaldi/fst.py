@@ -79,7 +79,7 @@ def read_graph_file(reader: ObjectReader) -> FstFile:
 
 
 def read_fst_file(reader: ObjectReader, *, keep_words: bool) -> FstFile:
-    """Like `read_fst`, for the half of a graph that fills a file. It may also be an ngram or olabel_lookahead FST."""
+    """Like `read_fst`, for a lookahead graph's files, which may also be ngram or olabel_lookahead FSTs."""
     file = _read_binary(reader, tuple(_OLDEST_VERSION), keep_words=keep_words)
     _validate(file.fst)
     return file

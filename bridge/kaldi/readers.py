@@ -30,7 +30,7 @@ def read_matrices(rspecifier: str, dtype: DTypeLike = np.float32) -> ArrayTable:
 
 
 def view_matrices(rspecifier: str) -> ArrayTable:
-    """`read_matrices`, but what is stored as float32 is not copied, and so may be read-only."""
+    """Like `read_matrices`, but what is stored as float32 is not copied, and so may be read-only."""
     for key, value in _read_arrays(parse_rspecifier(rspecifier), 2):
         yield key, value if value.dtype == np.float32 else _own(value, np.float32)
 

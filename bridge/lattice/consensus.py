@@ -52,7 +52,7 @@ class _Slots(NamedTuple):
 
 
 def consensus(lattice: Lattice, costs: Array) -> list[ConsensusWord]:
-    """`costs` are the negative log-probabilities of the arcs, as float64."""
+    """The words with the fewest expected errors. `costs` are the arcs' negative log-probabilities, as float64."""
     paths = CheapestPaths(lattice, costs)
     if not (best := paths.best):
         return []
@@ -85,7 +85,7 @@ def consensus(lattice: Lattice, costs: Array) -> list[ConsensusWord]:
 
 @kernel
 def _find_shares(lattice: Lattice, costs: Array, totals: Array, shares: Array) -> None:
-    """`totals` start as inf, and become the negative log-probability of reaching each state."""
+    """Find each arc's share of the paths into its end. `totals` go from inf to each state's cost of being reached."""
     totals[0] = 0
     for state in range(len(totals)):
         for arc in range(lattice.first_arc[state], lattice.first_arc[state + 1]):

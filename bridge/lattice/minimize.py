@@ -45,7 +45,7 @@ def _common_part(arcs: list[Arc]) -> tuple[bytes, float, float]:
 
 
 def _reversed_lattice(states: list[list[Arc]]) -> Lattice:
-    """`states` are numbered from the end."""
+    """Build a lattice from each state's arcs, for `states` that are numbered from the end."""
     records, symbols = [], bytearray()
     for label, string, target, graph, acoustic in (arc for arcs in reversed(states) for arc in arcs):
         place = len(symbols) // _SYMBOL_BYTES, len(string) // _SYMBOL_BYTES

@@ -79,7 +79,7 @@ def _sorted(lattice: Lattice, start: int) -> Lattice:
 
 @inline
 def _after_weight(words: Array, at: int) -> int:
-    """A weight is two costs, a length and that many transition-ids. The result is past `words` if it is not whole."""
+    """Where a weight ends: it is two costs, a length and that many transition-ids. Past `words`, if it is cut."""
     return at + 3 + signed(np.uint32(words[at + 2])) if at + 3 <= len(words) else len(words) + 1
 
 

@@ -11,14 +11,17 @@ from bridge.lattice.paths import sweep_backward
 
 
 class BestWords(NamedTuple):
-    """For each setting, `words[start:end]` of its `spans`. Neighbours with the same words share them."""
+    """The best path's words at each setting of a sweep, as `words[start:end]` of its `spans`, which may be shared."""
 
     words: Array
     spans: Array
 
 
 def best_words(lattice: Lattice, settings: Array, reference: Array, errors: Array) -> BestWords:
-    """Each setting is a divisor for the acoustic costs and a cost for each word. Its errors are added to `errors`."""
+    """Find the best path at each setting of a sweep, and add its word errors to `errors`.
+
+    A setting is a divisor for the acoustic costs and a cost for each word.
+    """
     states, count = lattice.state_count, len(settings)
     found = BestWords(np.empty(count * states, np.int32), np.empty((count, 2), np.int32))
     work = np.empty(len(lattice.arcs)), np.empty(states), np.empty(states, np.int64)

@@ -38,7 +38,7 @@ class WordAligner:
             raise InputError(f"{self._path} has no word {min(lacking)}: expected the list that the graph was made with")
 
     def with_alias(self, alias: int, words: Iterable[int]) -> Self:
-        """One for a graph that gives the id `alias` in place of any of `words`."""
+        """A copy of this aligner, for a graph that gives the id `alias` in place of any of `words`."""
         aligner, spellings = copy.copy(self), [spelling for word in words for spelling in self._lexicon.get(word, ())]
         aligner._lexicon = ChainMap({alias: spellings}, self._lexicon)
         return aligner

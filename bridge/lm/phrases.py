@@ -34,7 +34,7 @@ _MOST_NAMED = 5
 
 
 class PhraseGrammar(NamedTuple):
-    """It gives the ids of the phrases' words, and UNKNOWN_ID."""
+    """A grammar that accepts a list of phrases. It gives the ids of their words, and UNKNOWN_ID for other speech."""
 
     grammar: Grammar
     other_words: list[int]
@@ -121,7 +121,7 @@ def _without_marks(word: str, kept: str) -> str:
 
 
 def _find(symbols: Symbols, word: str) -> int:
-    """Its id, with its accents composed or not; 0 if it has none. A disambiguation symbol is no word."""
+    """The id of a word, with its accents composed or not; 0 if it has none. A disambiguation symbol is no word."""
     spellings = (word, unicodedata.normalize("NFC", word), unicodedata.normalize("NFD", word))
     number = next(filter(None, map(symbols.find, spellings)), 0)
     return number if 0 < number < UNKNOWN_ID and not re.fullmatch(r"#[0-9]+", word) else 0

@@ -36,7 +36,7 @@ def _control_groups(root: Path) -> Iterator[Path]:
 
 
 def _quota(group: Path) -> float:
-    """In cores; not above 0 if there is none."""
+    """A control group's CPU quota, in cores. It is not above 0 if there is none."""
     for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
         with contextlib.suppress(OSError, ValueError):  # "max" is no number
             quota, period = (int(word) for name in names for word in (group / name).read_text().split())

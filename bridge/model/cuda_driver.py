@@ -56,7 +56,7 @@ class Context:
         return f"{self.device} ({name.value.decode(errors='replace')})"
 
     def free_memory(self) -> int:
-        """In bytes."""
+        """A GPU's free memory, in bytes."""
         free, total = ctypes.c_size_t(), ctypes.c_size_t()
         with self._current():
             self._functions.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))

@@ -85,7 +85,7 @@ class Rescoring:
 
     @property
     def files(self) -> list[Path]:
-        """All of them."""
+        """Every file that rescoring reads."""
         return [self.old, self.new, *self.rnnlm]
 
 
@@ -98,7 +98,7 @@ class ModelFolder:
 
     @classmethod
     def find(cls, model: Path, srcdir: Path | None = None) -> Self:
-        """`model` is an experiment folder or a published model's, or a network in one. `srcdir` replaces the folder."""
+        """Read an experiment's or a published model's folder, given it or its network. `srcdir` replaces the folder."""
         if srcdir:
             if not srcdir.is_dir():
                 raise InputError(f"{srcdir}: no such folder")
@@ -218,7 +218,7 @@ class ModelFolder:
 
     @property
     def decoding_parts(self) -> list[Path]:
-        """Its `parts`, and those of its front end, graph and language models."""
+        """Every file that decoding reads: the `parts`, and those of the front end, graph and language models."""
         beside = [path for pattern in _FLAT_PARTS for path in self.path.glob(pattern)]
         folders = filter(None, (*_SUBFOLDERS, *self.layout.graphs, *self.layout.extractors))
         below = [path for name in folders for path in files_in(self.path / name)]
@@ -259,7 +259,7 @@ class ModelFiles:
 
     @classmethod
     def find(cls, model: str | Path, transform: str | Path | None) -> Self:
-        """`model` is a folder, a file or a pipe. A folder brings its own transform, unless `transform` is given."""
+        """Find a model's files from a folder, file or pipe. A folder brings its transform, unless one is given."""
         if not os.path.exists(model):
             return cls(model, transform, None)
         folder = ModelFolder.find(Path(model))
@@ -304,7 +304,7 @@ def _network_in(folder: Path) -> Path | None:
 
 
 def _subfolders(folder: Path) -> Iterator[Path]:
-    """Without hidden ones, and the one that macOS adds to an archive."""
+    """A folder's subfolders, without hidden ones and the one that macOS adds to an archive."""
     if os.access(folder, os.R_OK | os.X_OK):
         yield from (
             path for path in sorted(folder.iterdir()) if not path.name.startswith((".", "__")) and path.is_dir()

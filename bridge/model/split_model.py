@@ -26,7 +26,7 @@ class SplitModel(NamedTuple):
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """The size of the graph and the weights together, in bytes."""
         return len(self.graph) + len(self.weights or b"")
 
     @classmethod

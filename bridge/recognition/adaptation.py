@@ -36,7 +36,7 @@ class SegmentAdaptation(Protocol):
         """The segments that can be scored now."""
 
     def flush(self) -> Iterator[ScoredSegment]:
-        """Those that were waiting for more of the speaker."""
+        """The segments that were waiting for more of the speaker."""
 
 
 class TwoPassAdaptation:

@@ -66,7 +66,7 @@ def path_so_far(ids: Sequence[int], alignment: Array, words: GraphWords, timelin
 
 
 def _spelled(found: Iterable[_Found], words: GraphWords, timeline: Timeline) -> tuple[Word, ...]:
-    """A stretch of speech that is outside a list of phrases is one unknown word."""
+    """Spell and time word ids. A stretch of speech that is outside a list of phrases becomes one unknown word."""
     joined: list[_Found] = []
     for word in found:
         if joined and word.word_id == joined[-1].word_id == UNKNOWN_ID:
@@ -80,7 +80,7 @@ class Result:
     """One utterance, as it was recognised. It may have no words."""
 
     def __init__(self, timeline: Timeline, words: Iterable[Word] = (), score: float | None = None) -> None:
-        """Used as it is, this class is for an utterance with no speech, or with a greedy reading and its `score`."""
+        """Make a result with no lattice: of an utterance with no speech, or of a greedy reading with its `score`."""
         self._timeline, self._words, self._score = timeline, tuple(words), score
         self.greedy_path: list[int] = []
         """For a CTC model with a graph, the best column of each frame."""
@@ -97,7 +97,7 @@ class Result:
 
     @property
     def words(self) -> tuple[Word, ...]:
-        """Those with the fewest expected errors, with their times and confidences."""
+        """The words with the fewest expected errors, with their times and confidences."""
         return self._words
 
     @property
@@ -133,7 +133,7 @@ class LatticeResult(Result):
         timeline: Timeline,
         best_ids: Sequence[int] = (),
     ) -> None:
-        """`lattice` has the acoustic scale."""
+        """Keep a `lattice` whose acoustic costs have been multiplied by `acoustic_scale`."""
         super().__init__(timeline)
         self._lattice, self._acoustic_scale, self._graph_words = lattice, acoustic_scale, words
         self._consensus: list[_Found] | None = None
@@ -146,7 +146,7 @@ class LatticeResult(Result):
 
     @property
     def word_ids(self) -> list[int]:
-        """Those of `words`."""
+        """The ids of `words`."""
         return [word.word_id for word in self.consensus()]
 
     def consensus(self) -> list[_Found]:

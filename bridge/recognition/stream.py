@@ -37,7 +37,7 @@ POLICIES = {
 
 
 class Stream:
-    """One speaker's audio, with its own options. Its results depend on that audio alone, not on how it arrives.
+    """Recognises one speaker's audio, with options of its own. Results do not depend on how the audio arrives.
 
     The caller pushes audio and gets results back, and needs no thread for that. Only one thread may use it at a time.
     """

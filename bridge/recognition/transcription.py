@@ -67,7 +67,7 @@ class Transcription:
             self._readings = heapq.nlargest(count, joined, key=lambda reading: reading.score)
 
     def transcript(self) -> Transcript:
-        """All that has been added."""
+        """The transcript of all the utterances that have been added."""
         alternatives: dict[str, Alternative] = {}
         for reading in self._readings[: self._request.nbest]:
             alternatives.setdefault((alternative := reading.as_alternative()).text, alternative)

@@ -90,7 +90,7 @@ class _Utterance:
 
     @functools.cached_property
     def _search(self) -> BeamSearch:
-        """It is borrowed only when a thread takes this up, so that those that wait cost no memory."""
+        """The search, which is borrowed only when a thread takes this up, so that waiting segments cost no memory."""
         return self._decoder.searches.start(self._graph.graph)
 
     def extend(self, scores: Iterator[Array], start: float, end: float) -> bool:

@@ -46,7 +46,7 @@ class RunningServer:
 
     @property
     def state(self) -> Literal["serving", "draining", "failed"]:
-        """It has failed if a model has no working device left."""
+        """What health checks report. The server has failed if a model has no working device left."""
         return "failed" if self.service.registry.failure else "draining" if self._is_draining else "serving"
 
     def stop(self, grace: float) -> threading.Event:
@@ -116,7 +116,7 @@ def note_hangups() -> list[int]:
 def serve_until_signalled(
     server: RunningServer, drain_seconds: float, announce: Callable[[Address], None], hangups: list[int]
 ) -> None:
-    """`announce` the address for clients, and serve, reloading on `hangups`.
+    """Serve until a signal ends it, after telling `announce` the address for clients. `hangups` reload it.
 
     The first other signal drains, as does the loss of a model's last device. A second ends the drain.
     """

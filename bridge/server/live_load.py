@@ -19,7 +19,7 @@ class SpeechCost:
     """The processor time that a second of speech takes on one model. Pauses are left out, since any may end."""
 
     def __init__(self, trial: float) -> None:
-        """`trial` is the cost to assume until real speech has shown another."""
+        """Start from the cost of a `trial`, which holds until real speech has shown another."""
         self._spent, self._heard = trial / _TRIAL_SHARE * _TRIAL_SECONDS, _TRIAL_SECONDS
         self._lock = threading.Lock()
 
@@ -40,7 +40,7 @@ class LiveLoad:
     """Admits live streams while the cores could follow all of their speakers at once."""
 
     def __init__(self, cores: float, most_streams: int) -> None:
-        """`most_streams`, unless it is 0, is a limit in place of the measured one."""
+        """Share out `cores`. `most_streams`, unless it is 0, is a limit in place of the measured one."""
         self._cores, self._most_streams = cores, most_streams
         self._lock = threading.Lock()
         self._admitted: Counter[SpeechCost] = Counter()

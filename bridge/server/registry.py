@@ -167,7 +167,7 @@ class Registry:
 
 
 def _as_able(new: ServedModel, old: ServedModel) -> ServedModel:
-    """`new`, unless it fails at something that the callers of `old` count on."""
+    """Accept a reloaded model, unless it fails at something that the callers of the old one count on."""
     if (old.system and not new.system) or (old.is_live and not new.is_live):
         problem = new.refusal
     elif not (problem := "" if old.trial_failure else new.trial_failure):

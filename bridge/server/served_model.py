@@ -81,7 +81,7 @@ def name_models(arguments: Sequence[str]) -> dict[str, str]:
 
 
 class ServedModel(contextlib.ExitStack):
-    """It holds its files and threads until it is closed."""
+    """A model that a server offers under a name. It holds its files and threads until it is closed."""
 
     model: LocalModel
 
@@ -98,7 +98,7 @@ class ServedModel(contextlib.ExitStack):
 
     @classmethod
     def of(cls, model: LocalModel) -> Self:
-        """One that gives only scores, from files that someone else has opened."""
+        """Serve only a model's scores, from files that the caller has opened."""
         served = cls()
         served.model = model
         return served
@@ -160,7 +160,7 @@ class ServedModel(contextlib.ExitStack):
             self._load_recognisers(folder, origin.overrides)
 
     def _load_recognisers(self, folder: ModelFolder, overrides: DecodeOverrides) -> None:
-        """A system whose files are damaged, or do not fit each other, is refused. Not all models make one."""
+        """Load what turns the model's scores into words, if its folder has that. Files that do not fit are refused."""
         try:
             system = System(folder, self.model.source, overrides, self, lambda *_: self.model)
         except BridgeError as error:

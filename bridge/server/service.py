@@ -36,7 +36,7 @@ class Service(BridgeServicer):
     """The gRPC service. It takes arrays and the names or ids of models, never file names."""
 
     def __init__(self, registry: Registry, log_level: int, most_live_streams: int) -> None:
-        """Each stream's end is logged at `log_level`."""
+        """Answer calls for a registry's models, and log each stream's end at `log_level`."""
         self.registry, self._engine, self._log_level = registry, registry.engine, log_level
         self._speech = Speech(registry, most_live_streams)
         self._memory = FeatureMemory()

@@ -20,7 +20,7 @@ ENDPOINT_OPTIONS = ("endpoint.silence-phones", *(f"endpoint.rule{n}.{name}" for 
 
 @dataclass
 class EndpointRule(StandardOptions):
-    """It fires when all of its conditions hold."""
+    """One of Kaldi's rules for ending a live utterance. It fires when all of its conditions hold."""
 
     must_contain_nonsilence: bool = option(True, "The best path has more than silence")
     min_trailing_silence: float = option(0.0, "It ends with this many seconds of silence")

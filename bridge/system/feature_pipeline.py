@@ -78,7 +78,7 @@ class FeaturePipeline:
         return SpeakerCmvn(self._cmvn, self.front_end.dim) if self._cmvn and self.front_end else None
 
     def normalisers(self) -> list[SpeakerCmvn]:
-        """Those two, in the order in which they apply."""
+        """A new speaker's online CMVN and speaker CMVN, as far as the model has them, in the order that they apply."""
         return [step for step in (self.online_cmvn(), self.speaker_cmvn()) if step]
 
     def ivectors(self) -> SpeakerIvectors | None:

@@ -49,7 +49,7 @@ class Graphs:
     """A system's own graph, and those that it makes for lists of phrases. Any number of threads may use it."""
 
     def __init__(self, setup: DecodeSetup, stack: ExitStack) -> None:
-        """Its files stay open as long as `stack`."""
+        """Load the graph that `setup` names. Its files stay open until `stack` closes."""
         self._setup, self._loading = setup, threading.Lock()
         self._loaded: tuple[LookaheadGraph, GrammarFile, Symbols] | None = None
         self._files = LookaheadFiles.open(setup.lookahead_files, stack) if setup.lookahead_files else None
@@ -107,7 +107,7 @@ def read_words(setup: DecodeSetup) -> Symbols:
 
 
 def _words(fst: Path, table: SymbolTable, needed: Array) -> Symbols:
-    """As in Vosk, a table inside the FST comes first: words.txt may be from before the words were renumbered."""
+    """The graph's words. As in Vosk, a table inside the FST comes first: words.txt may have older numbers."""
     symbols = Symbols(fst, table) if len(table.ids) else Symbols.read(fst.with_name("words.txt"))
     symbols.require(needed)
     return symbols

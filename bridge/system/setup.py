@@ -53,7 +53,7 @@ def default_beams(folder: ModelFolder, description: Description, *, is_ctc: bool
 
 
 def _recipe_beams(description: Description, is_ctc: bool) -> RecipeBeams:
-    """A chain model is one that stores no priors."""
+    """The beams that Kaldi's recipes use for this kind of model. A chain model is one that stores no priors."""
     if is_ctc:
         return RecipeBeams(acoustic_scale=1.0)
     if description.origin != "nnet3":

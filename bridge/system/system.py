@@ -53,7 +53,7 @@ class System:
     def __init__(
         self, folder: ModelFolder, source: ModelSource, overrides: DecodeOverrides, stack: ExitStack, load: Load
     ) -> None:
-        """It lasts as long as `stack`. `load` is called last, once all else has been found in order."""
+        """Load a system, until `stack` closes. `load` gives the network, once all else has been found in order."""
         self._source, self._overrides = source, overrides
         self.setup: ModelSetup
         self.decoder: GraphDecoder | Greedy
@@ -94,12 +94,12 @@ class System:
 
     @property
     def has_word_times(self) -> bool:
-        """If not, each word has the times of its whole segment."""
+        """Whether words can be timed. If not, each has the times of its whole segment."""
         return isinstance(self.decoder, Greedy) or self.decoder.graphs.own.words.aligner is not None
 
     @functools.cached_property
     def live(self) -> LiveParts:
-        """It is loaded when first asked for. A system that cannot stream is refused with the reason."""
+        """The parts for live streams, loaded at first use. A system that cannot stream is refused with the reason."""
         from bridge.engine.live_network import live_network
 
         folder = self.setup.model_folder

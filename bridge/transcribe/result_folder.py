@@ -32,7 +32,7 @@ class ResultFolder:
     """Knows which results are up to date, and never writes over what a person has written."""
 
     def __init__(self, path: Path, ending: str, settings: str) -> None:
-        """`settings` stands for the model and the options."""
+        """Open a folder for results that are made with `settings`, a digest of the model and the options."""
         self._path, self._ending, self._settings = path, ending, settings
         self._entries: dict[str, list[_Entry]] = {}
         self._sources: dict[str, str] = {}

@@ -1,4 +1,4 @@
-"""Folders whose graph is in two halves, and lists of phrases, through each interface."""
+"""Folders with a lookahead graph, and lists of phrases, through each interface."""
 
 import json
 import shutil

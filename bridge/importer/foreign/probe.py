@@ -174,7 +174,7 @@ def find_candidates(
 
 
 def _could_count(value: NDArray[Any], rows: int) -> bool:
-    """Some exports give a frame or two more than their lengths output says are valid."""
+    """Whether an output may be the count of valid rows. Some exports give a row or two more than they count."""
     return value.size == 1 and max(rows - 2, 1) <= value.item() <= rows
 
 

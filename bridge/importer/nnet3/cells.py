@@ -41,7 +41,7 @@ def gru(c: Component, x: Edge) -> Edge:
 
 
 def output_gru(c: Component, x: Edge) -> Edge:
-    """As `gru`, with no reset gate and a diagonal recurrence."""
+    """Kaldi's output-gate GRU: like `gru`, but with no reset gate and a diagonal recurrence."""
     z, h_part, last_cell = ir.split(x, *[c.integer("CellDim")] * 3)
     return _gru_update(z, h_part, ir.scaled(last_cell, floats(c.vector("w_h"))), last_cell)
 

@@ -31,7 +31,7 @@ class Term:
 
     @property
     def modulus(self) -> int:
-        """Kaldi makes chunks a multiple of this."""
+        """The period in time after which this descriptor repeats. Kaldi makes chunks a multiple of it."""
         if self.head == "Round":
             return _integer(self.numbers[0], 1)
         if self.head == "ReplaceIndex":

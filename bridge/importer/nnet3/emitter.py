@@ -70,7 +70,7 @@ class Emitter:
         return self._clock.rounded(self.values[source].name, spans[source], spans[node], op.modulus, offset)
 
     def _pooled(self, node: Node, op: ir.Pool) -> str:
-        """Each sum is the difference of two running totals, which are doubles so that it is as exact as Kaldi's."""
+        """Sum a node over windows of time, as differences of running totals. Doubles keep them as exact as Kaldi's."""
         g, timing, edge = self._g, self._timing, node.inputs[0]
         have = timing.spans[edge.node].shifted(-edge.offset)
         rows, start = self._clock.existing(

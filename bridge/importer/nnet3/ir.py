@@ -21,7 +21,7 @@ class Edge(NamedTuple):
 
     @property
     def dim(self) -> int:
-        """Its columns."""
+        """The number of its columns."""
         return self.node.dim
 
     def shifted(self, offset: int) -> "Edge":

@@ -102,7 +102,7 @@ def _reached(terms: dict[str, Term], names: Iterable[str], *, at_any_time: bool 
 
 
 def _check_fixed_times(terms: dict[str, Term], needed: Iterable[str], output_name: str) -> None:
-    """A chunk has one i-vector, at t = 0. It must be read there, and nothing else may be."""
+    """Refuse a network that reads its i-vector anywhere but at t = 0, or anything else at a fixed time."""
     waiting = [terms[name] for name in needed if name in terms]
     fixed: list[str] = []
     while waiting:

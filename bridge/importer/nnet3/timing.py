@@ -69,7 +69,10 @@ class Loop:
 
 
 class Timing:
-    """`steps` is the order of computation. Nodes that never change over time are not in `spans`."""
+    """Works out at which times each node of a network is computed.
+
+    `steps` is the order of computation. Nodes that never change over time are not in `spans`.
+    """
 
     def __init__(self, output: Node, subsampling: int) -> None:
         groups = ir.groups(output)

@@ -21,7 +21,7 @@ def time_offsets(c: Component) -> list[int]:
 
 
 def time_height_convolution(c: Component, x: Edge) -> Edge:
-    """Each frame is [height, filters]. Heights outside the input, and optional frames, are zeros."""
+    """Convolve over time and height, for frames of [height, filters]. Absent heights and optional frames are zeros."""
     height, filters_in = c.integer("HeightIn"), c.integer("NumFiltersIn")
     times, heights = _checked(c.integers("Offsets")[::2]), c.integers("Offsets")[1::2]
     weights, bias = c.matrix("LinearParams"), c.vector("BiasParams")
@@ -44,7 +44,7 @@ def time_height_convolution(c: Component, x: Edge) -> Edge:
 
 
 def attention_input_dim(c: Component) -> int:
-    """Each head takes a key, a value, and a query with one more column for each frame that it sees."""
+    """The input size of an attention layer: for each head a key, a value, and a query with a column a frame more."""
     context = c.integer("NumLeftInputs", least=0) + 1 + c.integer("NumRightInputs", least=0)
     return c.integer("NumHeads") * (2 * c.integer("KeyDim") + c.integer("ValueDim") + context)
 

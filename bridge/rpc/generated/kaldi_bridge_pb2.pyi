@@ -853,7 +853,7 @@ class Model(_message.Message):
     """Whether it was served with a graph and a front end, and so takes Recognize; and RecognizeStream too."""
     recognizes_live: _builtins.bool
     takes_phrases: _builtins.bool
-    """Whether its graph is in two halves, so that a list of phrases can replace the language model."""
+    """Whether it has a lookahead graph, so that a list of phrases can replace the language model."""
     graph_id: _builtins.str
     """Names the content of its graph, words and rescoring models; empty if it has no graph."""
     system_id: _builtins.str
