@@ -15,12 +15,14 @@ from bridge.dropin import SHIMS
 from bridge.errors import BridgeError, ServerError
 from bridge.importer.graph_builder import GraphBuilder, floats, make_model, tensor
 from bridge.kaldi import programs
+from bridge.kaldi.text import to_text
 from bridge.model.cuda_driver import Driver
 from bridge.model.device import CPU, Device, DeviceChoice, NoGpuError
 from bridge.rpc.address import ENVIRONMENT_VARIABLE
 
 # On a GPU, the first needs cuBLAS and the second cuDNN.
 _TRIALS = ("MatMul", "Conv")
+_SCORE_SCRIPT = Path("local/score.sh")
 
 
 class Finding(NamedTuple):
@@ -35,7 +37,22 @@ def diagnose(connect: Callable[[], Client], is_server_named: bool) -> dict[str, 
     """A finding for each part, by name."""
     # The names come first, because looking for Kaldi may change PATH.
     local = {"names": _names(), "kaldi": _kaldi(), "onnxruntime": _onnxruntime(), "gpu": _gpu()}
-    return local | {"server": _server(connect, is_server_named)}
+    recipe = {"scoring": _scoring(_SCORE_SCRIPT)} if _SCORE_SCRIPT.is_file() else {}
+    return local | {"server": _server(connect, is_server_named)} | recipe
+
+
+def _scoring(script: Path) -> Finding:
+    text = to_text(script.read_bytes())
+    if re.search(r"^[^#\n]*bridge\W* score ", text, re.MULTILINE):
+        return Finding("ok", f"{script} runs `kaldi-bridge score`")
+    if script.resolve().name.startswith("score_kaldi") or "scoring_kaldi/penalty_" in text:
+        lines = """printf '#!/bin/sh\\nexec kaldi-bridge score "$@"\\n'"""
+        remedy = f"mv {script} {script}.kaldi; {lines} > {script}; chmod +x {script}"
+    elif re.search(r"score_kaldi(_wer)?\.sh", text):
+        remedy = f"in {script}, put `kaldi-bridge score` in place of steps/score_kaldi.sh or score_kaldi_wer.sh"
+    else:
+        remedy = "if it only sweeps language weights for a WER, `kaldi-bridge score` takes the same arguments"
+    return Finding("note", f"{script} scores with Kaldi's programs, which can take longer than our decoding", remedy)
 
 
 def _names() -> Finding:

@@ -31,6 +31,7 @@ COMMANDS = {
     "info": ("info", "show what a model takes and gives, and how it will be batched"),
     "mkgraph": ("mkgraph", "build the graph and transition model for a CTC model"),
     "decode": ("decode", "decode a data folder to lattices, text, CTM and WER"),
+    "score": ("score", "score a decode folder's lattices, as steps/score_kaldi.sh does"),
     "doctor": ("doctor", "check Kaldi, onnxruntime, the GPU, PATH and the server, with remedies"),
     "install-kaldi": ("install_kaldi", "install conda-forge's build of Kaldi into a folder"),
 }
@@ -43,6 +44,8 @@ ALIASES = {
     "nnet3-compute-batch": "nnet3-compute",
     "nnet3-latgen-faster-batch": "nnet3-latgen-faster",
     "nnet3-latgen-faster-lookahead": "nnet3-latgen-faster",
+    "nnet3-latgen-faster-looped": "nnet3-latgen-faster",
+    "nnet3-latgen-faster-looped-parallel": "nnet3-latgen-faster",
     "nnet3-latgen-faster-parallel": "nnet3-latgen-faster",
 }
 

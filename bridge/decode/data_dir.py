@@ -9,7 +9,8 @@ from typing import Self
 
 from bridge.errors import InputError
 from bridge.kaldi.streams import file_of
-from bridge.kaldi.text import read_map, read_number, split_key, to_bytes
+from bridge.kaldi.text import read_map, split_key, to_bytes
+from bridge.scoring.confidences import read_frame_shift
 from bridge.system.setup import ModelSetup
 
 log = logging.getLogger(__name__)
@@ -48,8 +49,7 @@ class DataDir:
         if ivectors:
             tables["ivector_online.scp"] = read_scp(ivectors / "ivector_online.scp")
         references = _read_references(folder / "text", tables["utt2spk"]) if (folder / "text").exists() else None
-        frame_shift = read_number(path, float) if (path := folder / "frame_shift").exists() else 0.01
-        return cls(folder, keys, tables, references, needs_features, frame_shift)
+        return cls(folder, keys, tables, references, needs_features, read_frame_shift(folder))
 
     def split(self, jobs: int, *, by_speaker: bool) -> list[list[str]]:
         """Split the keys into at most `jobs` lists, none empty, of about equal length."""

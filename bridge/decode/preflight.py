@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bridge.decode.commands import audio_steps, decode_command, feature_commands
 from bridge.decode.data_dir import DataDir
-from bridge.decode.scoring import read_paths
+from bridge.decode.results import read_paths
 from bridge.errors import InputError
 from bridge.files import scratch_folder
 from bridge.kaldi import programs

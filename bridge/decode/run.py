@@ -15,11 +15,11 @@ from bridge.decode.output_folder import check_folder, clear_results, locked, rep
 from bridge.decode.placement import Compute, Placement, place, place_in_jobs
 from bridge.decode.plan import Plan
 from bridge.decode.preflight import check_sizes, check_tokens
-from bridge.decode.scoring import read_lattices, read_transcripts, write_ctm, write_wer
-from bridge.decode.sweep import Sweep
+from bridge.decode.results import read_transcripts, recipe_sweep, write_ctm, write_wer
 from bridge.errors import BridgeError, InputError
 from bridge.kaldi.programs import first_error, use_kaldi
 from bridge.kaldi.text import to_text, write_lines, write_map
+from bridge.lattice.reader import read_gzipped
 from bridge.model.folder import ModelFolder
 from bridge.model.source import open_source
 from bridge.system.discovery import DecodeOverrides, chosen_file, find_setup
@@ -91,8 +91,9 @@ def _run_and_score(plan: Plan, model_id: str, data: DataDir, out: Path, nj: int,
             transcripts = read_transcripts(jobs, symbols)
             write_map(folder / "text", transcripts.items())
             skipped = [key for key in data.keys if key not in transcripts]
-            sweep = Sweep({} if skipped else data.references or {}, symbols, setup.beams)
-            write_ctm(plan, data, jobs, symbols, folder, sweep.watch(read_lattices(job.result for job in jobs)))
+            sweep = recipe_sweep(setup.beams, symbols)
+            lattices = (entry for job in jobs for entry in read_gzipped(job.result))
+            write_ctm(plan, data, jobs, symbols, folder, sweep.watch(lattices) if data.references else lattices)
             report = "" if skipped else write_wer(setup, data, jobs, transcripts, sweep, symbols, folder)
         if skipped:
             raise _incomplete(skipped, out, f"the warnings in {out / 'log'} say why")

@@ -126,3 +126,14 @@ class BatchLatgenOptions(LatgenOptions):
     """The options of nnet3-latgen-faster-batch, which takes a GPU if there is one."""
 
     use_gpu: str = option("optional", USE_GPU_HELP)
+
+
+@dataclass
+class LoopedLatgenOptions(LatgenOptions):
+    """The options of nnet3-latgen-faster-looped, whose network keeps its state from chunk to chunk."""
+
+    frames_per_chunk: int = option(24, "Input frames between the changes of online i-vectors")
+    extra_left_context_initial: int = option(0, "Copies of the first frame that a recurrence starts with")
+
+    def forward_options(self, **others: Any) -> Options:
+        return super().forward_options(looped=True, keep_state=True, **others)

@@ -18,7 +18,7 @@ from bridge.engine.pieces import Piece, cut, frame_count
 from bridge.engine.postprocess import Postprocessor, ScoreSteps
 from bridge.engine.scheduler import Work
 from bridge.engine.validate import check_utterance, is_finite
-from bridge.errors import InputError, error_context
+from bridge.errors import InputError, UnsupportedModelError, error_context
 from bridge.forward.profile import Profile
 from bridge.forward.request import Forwarder, Matrix, Options, Output, OutputStream, Utterance, chain_blocks
 from bridge.model.source import ModelSource
@@ -150,6 +150,8 @@ class LocalModel(Forwarder):
         description = network.description
         if options.looped and not (description.chunking and description.chunking.looped):
             raise InputError(f"--looped needs an nnet3 model, or one imported with --looped; {self.name} is not")
+        if options.keep_state and description.chunking and description.chunking.sees_end:
+            raise UnsupportedModelError(f"{self.name} looks at frames yet to come, so it cannot be run in a loop")
         return network, description.row_step(factor, self.name)
 
 

@@ -104,6 +104,8 @@ def _chunks(
     follows_ivectors = options.online_ivector_period and chunking.ivector_dim and not chunking.looped
     if not (chunking.sees_start or chunking.sees_end or follows_ivectors):
         size = _even_size(len(features), longest, unit)
+    elif options.keep_state and not follows_ivectors:
+        size = _round_up(len(features), unit)
     left, right = description.context or (0, 0)
     for first in range(0, len(features), size):
         last = (min(first + size, len(features)) - 1) // factor * factor

@@ -74,6 +74,8 @@ class Options:
     """Subtract the logs of the priors stored with an nnet3 model, if it has any."""
     acoustic_scale: float = 1.0
     apply_exp: bool = False
+    keep_state: bool = False
+    """Run a recurrent network through the whole utterance, as Kaldi's looped decoder does, and not in chunks."""
 
     def __post_init__(self) -> None:
         if self.log_priors is not None:

@@ -89,11 +89,12 @@ def read_own_words(reader: ObjectReader) -> SymbolTable:
     """The output symbols in the header of an FST of any type; empty if it has none."""
     if reader.stream.peek(len(MAGIC))[: len(MAGIC)] != MAGIC:
         return _NO_WORDS
-    _read_types(reader)
+    read_types(reader)
     return _read_symbols(reader, struct.unpack("<4xi32x", reader.read(40))[0], keep_words=True)
 
 
-def _read_types(reader: ObjectReader) -> tuple[str, str]:
+def read_types(reader: ObjectReader) -> tuple[str, str]:
+    """The start of a binary FST: the names of its own type and of its arcs'."""
     if (magic := bytes(reader.read(4))) != MAGIC:
         raise InputError(f"expected a binary FST, as fstcompile writes; found {magic!r}")
     return _type_name(reader), _type_name(reader)
@@ -106,7 +107,7 @@ def _read_symbols(reader: ObjectReader, flags: int, *, keep_words: bool) -> Symb
 
 
 def _read_binary(reader: ObjectReader, types: tuple[str, ...], *, keep_words: bool) -> FstFile:
-    fst_type, arc_type = _read_types(reader)
+    fst_type, arc_type = read_types(reader)
     if arc_type != "standard":
         raise InputError(f"expected an FST with standard arcs, found {arc_type} arcs")
     if fst_type not in types:
@@ -181,7 +182,7 @@ def _read_text(reader: ObjectReader) -> Fst:
     states: dict[int, int] = {}
     finals: dict[int, float] = {}
     sources, arcs = [], []
-    for fields in _text_lines(reader):
+    for fields in text_lines(reader):
         try:
             source = states.setdefault(int(fields[0]), len(states))
             weight = float(fields[-1]) if len(fields) in (2, 5) else 0.0
@@ -203,7 +204,7 @@ def _read_text(reader: ObjectReader) -> Fst:
         )
 
 
-def _text_lines(reader: ObjectReader) -> Iterator[list[bytes]]:
+def text_lines(reader: ObjectReader) -> Iterator[list[bytes]]:
     """The lines after the key's own, up to the blank one that ends the FST."""
     if reader.stream.readline().strip():
         raise InputError("expected a binary FST, or a text one that starts on a new line")

@@ -63,13 +63,19 @@ def split_words(line: str) -> list[str]:
 
 def read_map(rxfilename: str | Path, *, allow_empty: bool = False) -> dict[str, str]:
     """Read a file of `key value...` lines, in which no key may repeat."""
+    with error_context(str(rxfilename)), open_input(rxfilename) as stream:
+        return parse_map(numbered_lines(stream), allow_empty=allow_empty)
+
+
+def parse_map(lines: Iterable[tuple[int, str]], *, allow_empty: bool) -> dict[str, str]:
+    """Like `read_map`, for `numbered_lines`."""
     entries: dict[str, str] = {}
-    for number, line in read_lines(rxfilename):
+    for number, line in lines:
         key, value = split_key(line)
         if key in entries:
-            raise InputError(f"{rxfilename}: line {number}: key {key} appears twice")
+            raise InputError(f"line {number}: key {key} appears twice")
         if not value and not allow_empty:
-            raise InputError(f"{rxfilename}: line {number}: expected a value after the key {key}")
+            raise InputError(f"line {number}: expected a value after the key {key}")
         entries[key] = value
     return entries
 

@@ -56,6 +56,27 @@ def consensus(lattice: Lattice, costs: Array) -> list[ConsensusWord]:
     paths = CheapestPaths(lattice, costs)
     if not (best := paths.best):
         return []
+    vocabulary, slots, chosen = _refine(lattice, costs, paths, best)
+    found = []
+    for slot in np.flatnonzero(chosen):
+        word, arc = chosen[slot], int(slots.best_arcs[slot, chosen[slot]])
+        path = best if arc in best else paths.through(arc)
+        position = len(path_words(lattice, path[: path.index(arc)]))
+        found.append(
+            ConsensusWord(int(vocabulary[word]), min(float(slots.posteriors[slot, word]), 1.0), path, position)
+        )
+    return found
+
+
+def consensus_words(lattice: Lattice) -> tuple[int, ...]:
+    """Only the words of `consensus`, for a lattice that has a path, at its own costs."""
+    paths = CheapestPaths(lattice, costs := lattice.arcs["graph"].astype(float) + lattice.arcs["acoustic"])
+    vocabulary, _, chosen = _refine(lattice, costs, paths, paths.best)
+    return tuple(vocabulary[chosen[chosen > 0]].tolist())
+
+
+def _refine(lattice: Lattice, costs: Array, paths: CheapestPaths, best: list[int]) -> tuple[Array, _Slots, Array]:
+    """Improve on the `best` path. Returns the lattice's words, the last slots, and each slot's likeliest word."""
     labels = np.maximum(lattice.arcs["label"], 0)
     vocabulary = np.union1d(labels, [0])
     arcs = _Arcs(np.searchsorted(vocabulary, labels), np.zeros(len(costs)), paths.through_costs)
@@ -72,15 +93,7 @@ def consensus(lattice: Lattice, costs: Array) -> list[ConsensusWord]:
         chosen = slots.posteriors.argmax(axis=1)
         if (chosen == words).all():
             break
-    found = []
-    for slot in np.flatnonzero(chosen):
-        word, arc = chosen[slot], int(slots.best_arcs[slot, chosen[slot]])
-        path = best if arc in best else paths.through(arc)
-        position = len(path_words(lattice, path[: path.index(arc)]))
-        found.append(
-            ConsensusWord(int(vocabulary[word]), min(float(slots.posteriors[slot, word]), 1.0), path, position)
-        )
-    return found
+    return vocabulary, slots, chosen
 
 
 @kernel

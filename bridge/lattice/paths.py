@@ -3,7 +3,7 @@
 import numpy as np
 
 from bridge.arrays import Array
-from bridge.compiled.kernels import inline, kernel
+from bridge.compiled.kernels import kernel
 from bridge.lattice.lattice import Lattice
 
 
@@ -65,12 +65,6 @@ def _sweep(
             target = lattice.arcs[arc].next
             if from_start[state] + costs[arc] < from_start[target]:
                 from_start[target], arc_into[target], previous[target] = from_start[state] + costs[arc], arc, state
-    sweep_backward(lattice, costs, to_end, arc_out)
-
-
-@inline
-def sweep_backward(lattice: Lattice, costs: Array, to_end: Array, arc_out: Array) -> None:
-    """For each state, the cost and the first arc of the cheapest path to the end."""
     to_end[-1] = 0
     for state in range(len(to_end) - 2, -1, -1):
         to_end[state] = np.inf

@@ -64,6 +64,8 @@ class WordAligner:
         In the graphs that mkgraph.sh makes, a state's self-loops follow the transition out of it. So a phone's first
         frame has a transition out of its first state.
         """
+        if not 0 <= alignment.min(initial=0) <= alignment.max(initial=0) < len(self._entered_phones):
+            raise InputError("a path has a transition-id that the model lacks: expected the model that made it")
         entered = self._entered_phones[alignment]
         return entered[entered > 0].tolist(), [*np.flatnonzero(entered).tolist(), len(alignment)]
 

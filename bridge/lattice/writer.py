@@ -11,6 +11,8 @@ from bridge.kaldi.encoding import Encoded
 from bridge.kaldi.fst import MAGIC
 from bridge.lattice.lattice import FINAL, Lattice
 
+ARC_TYPES = ("lattice4", "compactlattice44")
+"""OpenFst's names for the arcs of a Lattice and of a CompactLattice."""
 _VECTOR_VERSION = 2
 _EXPANDED_AND_MUTABLE = 3
 
@@ -24,7 +26,7 @@ def encode_lattice(lattice: Lattice, *, compact: bool, binary: bool) -> Encoded:
     symbols = int(lattice.arcs["length"].sum(dtype=np.int64))
     words = np.empty(4 * states + 5 * arcs + (states + arcs + symbols if compact else 0), "<i4")
     write_states(lattice, compact, words, words.view("<f4"))
-    head = header_start(compact=compact)
+    head = MAGIC + b"".join(struct.pack("<i", len(name)) + name.encode() for name in ("vector", ARC_TYPES[compact]))
     head += struct.pack("<iiQqqq", _VECTOR_VERSION, 0, _EXPANDED_AND_MUTABLE, 0, states, 0)
     return Encoded(head, [words.data.cast("B")], 1)
 
@@ -33,12 +35,6 @@ def lattice_bytes(lattice: Lattice) -> bytes:
     """A binary CompactLattice, whole."""
     encoded = encode_lattice(lattice, compact=True, binary=True)
     return b"".join([encoded.head, *encoded.parts])
-
-
-def header_start(*, compact: bool) -> bytes:
-    """How a binary lattice begins: with the names of its FST type and arc type."""
-    names = b"vector", b"compactlattice44" if compact else b"lattice4"
-    return MAGIC + b"".join(struct.pack("<i", len(name)) + name for name in names)
 
 
 @kernel

@@ -12,9 +12,12 @@ from typing import cast
 
 from bridge.errors import InputError, error_context
 from bridge.kaldi import programs
+from bridge.kaldi.objects import ObjectReader
 from bridge.kaldi.programs import Command, pipeline
+from bridge.kaldi.records import read_key
+from bridge.kaldi.text import to_text
 from bridge.lattice.lattice import Lattice
-from bridge.lattice.reader import LatticeReader
+from bridge.lattice.reader import read_lattice
 from bridge.lattice.writer import lattice_bytes
 from bridge.model.folder import Rescoring
 
@@ -83,10 +86,10 @@ class Rescorer:
         with contextlib.suppress(BrokenPipeError, ValueError):  # the programs have ended, and their log says why
             self._input.write(request)
             self._input.flush()
-        while (word := self._reader.text_until(b" ")) is not None:
+        while (word := read_key(self._reader)) is not None:
             if word == _KEY:
-                return self._reader.lattice()
-            messages.append(line := word + " " + (self._reader.text_until(b"\n") or ""))
+                return read_lattice(self._reader)
+            messages.append(line := word + " " + to_text(self._reader.stream.readline()).strip())
             if any(message in line for message in _NO_PATH):
                 return None
         raise InputError(programs.first_error("\n".join(messages)))
@@ -97,7 +100,7 @@ class Rescorer:
             ["bash", "-c", self._script], stdin=PIPE, stdout=PIPE, stderr=subprocess.STDOUT, process_group=0
         )
         self._input = cast(io.BufferedWriter, self._process.stdin)
-        self._reader = LatticeReader(cast(io.BufferedReader, self._process.stdout))
+        self._reader = ObjectReader(cast(io.BufferedReader, self._process.stdout))
 
     def _stop(self) -> None:
         """Closing their input would not do, since a forked child may hold it open."""

@@ -132,10 +132,12 @@ class LatticeResult(Result):
         words: GraphWords,
         timeline: Timeline,
         best_ids: Sequence[int] = (),
+        graph_scale: float = _GRAPH_SCALE,
     ) -> None:
         """Keep a `lattice` whose acoustic costs have been multiplied by `acoustic_scale`."""
         super().__init__(timeline)
         self._lattice, self._acoustic_scale, self._graph_words = lattice, acoustic_scale, words
+        self._graph_scale = graph_scale
         self._consensus: list[_Found] | None = None
         self.best_ids = best_ids
         """The words of the search's own best path, from before any rescoring."""
@@ -155,7 +157,7 @@ class LatticeResult(Result):
             return self._consensus
         words: list[_Found] = []
         on_path = functools.cache(self._on_path)
-        for each in consensus(self._lattice, self._costs(_GRAPH_SCALE)):
+        for each in consensus(self._lattice, self._costs(self._graph_scale)):
             _, start, end, _ = on_path(tuple(each.path))[each.position]
             if words and self._graph_words.aligner:  # neighbours may come from different paths, and then overlap
                 start = max(start, words[-1].start + 1)

@@ -143,6 +143,10 @@ class DecodeSetup(ModelSetup):
     @property
     def word_alignment(self) -> Path | None:
         """The graph's word_boundary.int or align_lexicon.int. Without either, word times can be seconds off."""
-        folders = ("", "phones") if self.model_folder.layout is VOSK_FLAT else ("phones", "")
-        places = (self.graph / folder / name for name in ALIGNMENT_FILES for folder in folders)
-        return next(filter(Path.exists, places), None)
+        return find_word_alignment(self.graph, is_flat=self.model_folder.layout is VOSK_FLAT)
+
+
+def find_word_alignment(graph: Path, *, is_flat: bool = False) -> Path | None:
+    """A graph folder's word_boundary.int or align_lexicon.int. Those in phones/ come first, unless it `is_flat`."""
+    folders = ("", "phones") if is_flat else ("phones", "")
+    return next(filter(Path.exists, (graph / folder / name for name in ALIGNMENT_FILES for folder in folders)), None)

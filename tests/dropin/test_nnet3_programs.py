@@ -1,11 +1,14 @@
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from bridge.dropin import SHIMS
 from bridge.kaldi.text import read_map
 
+from speech_systems import flat_layout
 from support import (
     BRIDGE,
     ROOT,
@@ -162,10 +165,10 @@ def test_options_and_skipping(acoustic_model):
         assert message in refused("nnet3-compute", *arguments, "ark:out")
 
 
-def lattices(program, *arguments):
+def lattices(program, *arguments, **environment):
     """Each utterance's words, alignment and scores."""
     options = ["--beam=6", "--lattice-beam=1", "--allow-partial", "--acoustic-scale=0.2"]
-    done = run(*program, *options, *arguments, "ark:lat", "ark,t:words", "ark,t:ali")
+    done = run(*program, *options, *arguments, "ark:lat", "ark,t:words", "ark,t:ali", env=environment)
     shell("lattice-1best --acoustic-scale=0.2 ark:lat ark:- | nbest-to-linear ark:- ark:/dev/null '' ark,t:lm ark,t:am")
     costs = [float(cost) for name in ("lm", "am") for cost in read_map(name).values()]
     return Path("words").read_text(), Path("ali").read_text(), pytest.approx(costs, rel=1e-3), costs, done.stderr
@@ -238,3 +241,29 @@ def test_looped_i_vectors_are_those_of_kaldis_looped_decoder(acoustic_model):
     ours = lattices([BRIDGE, "nnet3-latgen-faster", "--looped"], *arguments)
     assert (*ours[:2], ours[3]) == lattices(["nnet3-latgen-faster-looped"], *arguments)[:3]
     assert ours[1] != lattices(["nnet3-latgen-faster"], *arguments)[1]
+
+
+@pytest.mark.parametrize("options", ["", "--frames-per-chunk=10 --extra-left-context-initial=7"])
+@pytest.mark.parametrize("is_recurrent", [False, True])
+def test_the_looped_decoder(is_recurrent, options):
+    folder = flat_layout("model", is_recurrent=is_recurrent)
+    write_table("ark:feats", {key: 10 * matrix for key, matrix in random_table([130, 47, 2], 13).items()})
+    ivectors = {key: 20 * matrix for key, matrix in random_table([13, 5, 1], 7).items()}
+    arguments = [f"--online-ivectors={write_table('ark:i', ivectors)}", "--online-ivector-period=10", *options.split()]
+    arguments += ["--frame-subsampling-factor=3", folder / "final.mdl", folder / "HCLG.fst", "ark:feats"]
+    expected = lattices(["nnet3-latgen-faster-looped"], *arguments)
+    with server(folder / "final.mdl") as served:
+        for name, address in (("looped", ""), ("looped-parallel", served.address)):
+            ours = lattices(
+                [SHIMS / f"nnet3-latgen-faster-{name}", f"--server={address}"],
+                *arguments,
+                KALDI_BRIDGE_PYTHON=sys.executable,
+            )
+            assert (*ours[:2], ours[3]) == expected[:3]
+            assert "Handing over" not in ours[4]
+
+
+@pytest.mark.parametrize(("option", "label"), [("", 2), ("=true", 2), ("=false", 1)])
+def test_the_env_line_lets_scripts_pass_project_output(option, label):
+    script = f"{ENV}{ENV}printf '0 1 1 2\\n1\\n' | fstcompile | fstproject --project_output{option} | fstprint"
+    assert shell(f"set -o pipefail; {script}").stdout.split() == ["0", "1", str(label), str(label), "1"]

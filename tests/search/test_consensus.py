@@ -7,16 +7,18 @@ import numpy as np
 import pytest
 
 from bridge.errors import InputError
+from bridge.kaldi.objects import ObjectReader
+from bridge.kaldi.records import read_key
 from bridge.lattice.consensus import consensus
 from bridge.lattice.paths import CheapestPaths, path_alignment, path_words
-from bridge.lattice.reader import LatticeReader
+from bridge.lattice.reader import read_lattice
 
 from support import run
 
 
 class Trickle(io.BytesIO):
-    def read1(self, _):
-        return super().read1(7)
+    def readinto(self, buffer):
+        return super().readinto(memoryview(buffer)[:7])
 
 
 def random_lattices(seed):
@@ -36,9 +38,9 @@ def random_lattices(seed):
 
 
 def read(stream):
-    reader = LatticeReader(stream)
-    while key := reader.text_until(b" "):
-        lattice = reader.lattice()
+    reader = ObjectReader(io.BufferedReader(stream))
+    while key := read_key(reader):
+        lattice = read_lattice(reader)
         yield key, lattice, lattice.arcs["graph"].astype(float) + lattice.arcs["acoustic"]
 
 

@@ -388,6 +388,7 @@ class Setup(_message.Message):
     EXTRA_RIGHT_CONTEXT_FINAL_FIELD_NUMBER: _builtins.int
     ONLINE_IVECTOR_PERIOD_FIELD_NUMBER: _builtins.int
     LOOPED_FIELD_NUMBER: _builtins.int
+    KEEP_STATE_FIELD_NUMBER: _builtins.int
     NO_SOFTMAX_FIELD_NUMBER: _builtins.int
     POOL_FIELD_NUMBER: _builtins.int
     POOL_STRIDE_FIELD_NUMBER: _builtins.int
@@ -419,6 +420,8 @@ class Setup(_message.Message):
     """Frames for each row of `ivectors`; 0 if an utterance has one i-vector."""
     looped: _builtins.bool
     """Change online i-vectors within a pass, as Kaldi's looped decoder does, instead of repeating context."""
+    keep_state: _builtins.bool
+    """Run a recurrent network through the whole utterance, as that decoder also does, and not in chunks."""
     no_softmax: _builtins.bool
     """Give what goes into a final softmax, not what comes out."""
     pool: _builtins.str
@@ -451,6 +454,7 @@ class Setup(_message.Message):
         extra_right_context_final: _builtins.int | None = ...,
         online_ivector_period: _builtins.int | None = ...,
         looped: _builtins.bool | None = ...,
+        keep_state: _builtins.bool | None = ...,
         no_softmax: _builtins.bool | None = ...,
         pool: _builtins.str | None = ...,
         pool_stride: _builtins.int | None = ...,
@@ -460,9 +464,9 @@ class Setup(_message.Message):
         acoustic_scale: _builtins.float | None = ...,
         apply_exp: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_acoustic_scale", b"_acoustic_scale", "_apply_exp", b"_apply_exp", "_apply_log", b"_apply_log", "_extra_left_context", b"_extra_left_context", "_extra_left_context_initial", b"_extra_left_context_initial", "_extra_right_context", b"_extra_right_context", "_extra_right_context_final", b"_extra_right_context_final", "_frame_subsampling_factor", b"_frame_subsampling_factor", "_frames_per_chunk", b"_frames_per_chunk", "_looped", b"_looped", "_no_softmax", b"_no_softmax", "_online_ivector_period", b"_online_ivector_period", "_pool", b"_pool", "_pool_stride", b"_pool_stride", "_use_priors", b"_use_priors", "acoustic_scale", b"acoustic_scale", "apply_exp", b"apply_exp", "apply_log", b"apply_log", "extra_left_context", b"extra_left_context", "extra_left_context_initial", b"extra_left_context_initial", "extra_right_context", b"extra_right_context", "extra_right_context_final", b"extra_right_context_final", "frame_subsampling_factor", b"frame_subsampling_factor", "frames_per_chunk", b"frames_per_chunk", "looped", b"looped", "no_softmax", b"no_softmax", "online_ivector_period", b"online_ivector_period", "pool", b"pool", "pool_stride", b"pool_stride", "use_priors", b"use_priors"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_acoustic_scale", b"_acoustic_scale", "_apply_exp", b"_apply_exp", "_apply_log", b"_apply_log", "_extra_left_context", b"_extra_left_context", "_extra_left_context_initial", b"_extra_left_context_initial", "_extra_right_context", b"_extra_right_context", "_extra_right_context_final", b"_extra_right_context_final", "_frame_subsampling_factor", b"_frame_subsampling_factor", "_frames_per_chunk", b"_frames_per_chunk", "_keep_state", b"_keep_state", "_looped", b"_looped", "_no_softmax", b"_no_softmax", "_online_ivector_period", b"_online_ivector_period", "_pool", b"_pool", "_pool_stride", b"_pool_stride", "_use_priors", b"_use_priors", "acoustic_scale", b"acoustic_scale", "apply_exp", b"apply_exp", "apply_log", b"apply_log", "extra_left_context", b"extra_left_context", "extra_left_context_initial", b"extra_left_context_initial", "extra_right_context", b"extra_right_context", "extra_right_context_final", b"extra_right_context_final", "frame_subsampling_factor", b"frame_subsampling_factor", "frames_per_chunk", b"frames_per_chunk", "keep_state", b"keep_state", "looped", b"looped", "no_softmax", b"no_softmax", "online_ivector_period", b"online_ivector_period", "pool", b"pool", "pool_stride", b"pool_stride", "use_priors", b"use_priors"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_acoustic_scale", b"_acoustic_scale", "_apply_exp", b"_apply_exp", "_apply_log", b"_apply_log", "_extra_left_context", b"_extra_left_context", "_extra_left_context_initial", b"_extra_left_context_initial", "_extra_right_context", b"_extra_right_context", "_extra_right_context_final", b"_extra_right_context_final", "_frame_subsampling_factor", b"_frame_subsampling_factor", "_frames_per_chunk", b"_frames_per_chunk", "_looped", b"_looped", "_no_softmax", b"_no_softmax", "_online_ivector_period", b"_online_ivector_period", "_pool", b"_pool", "_pool_stride", b"_pool_stride", "_use_priors", b"_use_priors", "acoustic_scale", b"acoustic_scale", "apply_exp", b"apply_exp", "apply_log", b"apply_log", "extra_left_context", b"extra_left_context", "extra_left_context_initial", b"extra_left_context_initial", "extra_right_context", b"extra_right_context", "extra_right_context_final", b"extra_right_context_final", "frame_subsampling_factor", b"frame_subsampling_factor", "frames_per_chunk", b"frames_per_chunk", "log_priors", b"log_priors", "looped", b"looped", "model_id", b"model_id", "model_name", b"model_name", "no_softmax", b"no_softmax", "online_ivector_period", b"online_ivector_period", "pool", b"pool", "pool_stride", b"pool_stride", "precision", b"precision", "use_priors", b"use_priors", "wants_profile", b"wants_profile", "wants_shared_memory", b"wants_shared_memory"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_acoustic_scale", b"_acoustic_scale", "_apply_exp", b"_apply_exp", "_apply_log", b"_apply_log", "_extra_left_context", b"_extra_left_context", "_extra_left_context_initial", b"_extra_left_context_initial", "_extra_right_context", b"_extra_right_context", "_extra_right_context_final", b"_extra_right_context_final", "_frame_subsampling_factor", b"_frame_subsampling_factor", "_frames_per_chunk", b"_frames_per_chunk", "_keep_state", b"_keep_state", "_looped", b"_looped", "_no_softmax", b"_no_softmax", "_online_ivector_period", b"_online_ivector_period", "_pool", b"_pool", "_pool_stride", b"_pool_stride", "_use_priors", b"_use_priors", "acoustic_scale", b"acoustic_scale", "apply_exp", b"apply_exp", "apply_log", b"apply_log", "extra_left_context", b"extra_left_context", "extra_left_context_initial", b"extra_left_context_initial", "extra_right_context", b"extra_right_context", "extra_right_context_final", b"extra_right_context_final", "frame_subsampling_factor", b"frame_subsampling_factor", "frames_per_chunk", b"frames_per_chunk", "keep_state", b"keep_state", "log_priors", b"log_priors", "looped", b"looped", "model_id", b"model_id", "model_name", b"model_name", "no_softmax", b"no_softmax", "online_ivector_period", b"online_ivector_period", "pool", b"pool", "pool_stride", b"pool_stride", "precision", b"precision", "use_priors", b"use_priors", "wants_profile", b"wants_profile", "wants_shared_memory", b"wants_shared_memory"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__acoustic_scale: _TypeAlias = _typing.Literal["acoustic_scale"]  # noqa: Y015
     _WhichOneofArgType__acoustic_scale: _TypeAlias = _typing.Literal["_acoustic_scale", b"_acoustic_scale"]  # noqa: Y015
@@ -482,6 +486,8 @@ class Setup(_message.Message):
     _WhichOneofArgType__frame_subsampling_factor: _TypeAlias = _typing.Literal["_frame_subsampling_factor", b"_frame_subsampling_factor"]  # noqa: Y015
     _WhichOneofReturnType__frames_per_chunk: _TypeAlias = _typing.Literal["frames_per_chunk"]  # noqa: Y015
     _WhichOneofArgType__frames_per_chunk: _TypeAlias = _typing.Literal["_frames_per_chunk", b"_frames_per_chunk"]  # noqa: Y015
+    _WhichOneofReturnType__keep_state: _TypeAlias = _typing.Literal["keep_state"]  # noqa: Y015
+    _WhichOneofArgType__keep_state: _TypeAlias = _typing.Literal["_keep_state", b"_keep_state"]  # noqa: Y015
     _WhichOneofReturnType__looped: _TypeAlias = _typing.Literal["looped"]  # noqa: Y015
     _WhichOneofArgType__looped: _TypeAlias = _typing.Literal["_looped", b"_looped"]  # noqa: Y015
     _WhichOneofReturnType__no_softmax: _TypeAlias = _typing.Literal["no_softmax"]  # noqa: Y015
@@ -512,6 +518,8 @@ class Setup(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__frame_subsampling_factor) -> _WhichOneofReturnType__frame_subsampling_factor | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__frames_per_chunk) -> _WhichOneofReturnType__frames_per_chunk | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__keep_state) -> _WhichOneofReturnType__keep_state | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__looped) -> _WhichOneofReturnType__looped | None: ...
     @_typing.overload

@@ -1,6 +1,5 @@
-"""From lattices and best paths to text, CTM and WER."""
+"""A decode's text, CTM and WER, from its jobs' lattices and best paths."""
 
-import gzip
 import logging
 import math
 from collections import deque
@@ -11,17 +10,14 @@ from bridge.ctc.greedy import Greedy
 from bridge.decode.data_dir import DataDir
 from bridge.decode.jobs import Job
 from bridge.decode.plan import Plan
-from bridge.decode.sweep import Sweep
-from bridge.errors import error_context
-from bridge.files import scratch_folder
-from bridge.kaldi import programs
 from bridge.kaldi.symbols import Symbols
 from bridge.kaldi.text import read_lines, read_map, split_words, to_bytes, write_lines, write_map
 from bridge.lattice.lattice import Lattice
-from bridge.lattice.reader import LatticeReader
 from bridge.recognition.result import LatticeResult, Stretch, Timeline
+from bridge.scoring.error_rates import Scorer
+from bridge.scoring.sweep import PENALTIES, USUAL_WEIGHT, WEIGHTS, Sweep, settings_of
 from bridge.system.graphs import GraphWords, read_aligner
-from bridge.system.setup import ALIGNMENT_FILES, DecodeSetup
+from bridge.system.setup import ALIGNMENT_FILES, DecodeSetup, RecipeBeams
 from bridge.transcripts.formats import ctm_lines
 
 log = logging.getLogger(__name__)
@@ -38,13 +34,10 @@ def read_transcripts(jobs: Sequence[Job], symbols: Symbols) -> dict[str, str]:
     return {key: " ".join(map(symbols.word, paths[key])) for key in sorted(paths, key=to_bytes)}
 
 
-def read_lattices(paths: Iterable[Path]) -> Iterator[tuple[str, Lattice]]:
-    """The lattices of some lat.JOB.gz files."""
-    for path in paths:
-        with error_context(str(path)), gzip.open(path) as stream:
-            reader = LatticeReader(stream)
-            while (key := reader.text_until(b" ")) is not None:
-                yield key, reader.lattice()
+def recipe_sweep(beams: RecipeBeams, symbols: Symbols) -> Sweep:
+    """Kaldi's sweep, with its language weights scaled if the lattices' own is not the usual one."""
+    unit = 1 / (beams.stored_scale * USUAL_WEIGHT)
+    return Sweep(settings_of([weight * unit for weight in WEIGHTS], PENALTIES), symbols)
 
 
 def write_ctm(
@@ -94,28 +87,20 @@ def write_wer(
     if not (words := [word for text in references.values() for word in split_words(text)]):
         return ""
     # With every reference, the report itself says if some were left out.
-    lines = _score(data.references, transcripts)
+    scorer = Scorer(data.references)
+    lines = scorer.score(transcripts).lines()
     if setup.ctc:
         unknown = sum(symbols.find(word) is None for word in words)
-        lines.append(f"Greedy WER {_score(data.references, greedy)[0].removeprefix('%WER ')}")
+        lines.append(f"Greedy WER {scorer.score(greedy).lines()[0].removeprefix('%WER ')}")
         lines.append(f"Out of vocabulary (OOV) {100 * unknown / len(words):.2f}% [ {unknown} / {len(words)} ]")
     write_lines(out / "wer", lines)
-    write_lines(out / "best_wer", [best := _best_wer(data.references, sweep)])
+    write_lines(out / "best_wer", [best := _best_wer(scorer, sweep)])
     log.info("The best of the sweep is %s", best)
     return "\n".join(lines)
 
 
-def _best_wer(references: Mapping[str, str], sweep: Sweep) -> str:
-    """compute-wer's first line for the language weight and insertion penalty with the fewest errors."""
-    weights, transcripts = sweep.best()
-    line = _score(references, transcripts)[0]
-    return f"{line} at language weight {weights.language:g}, insertion penalty {weights.penalty:g}"
-
-
-def _score(references: Mapping[str, str], transcripts: Mapping[str, str]) -> list[str]:
-    with scratch_folder() as scratch:
-        write_map(scratch / "ref", references.items())
-        write_map(scratch / "hyp", ((key, transcripts[key]) for key in references if key in transcripts))
-        return programs.run(
-            ["compute-wer", "--text", "--mode=present", f"ark:{scratch}/ref", f"ark:{scratch}/hyp"]
-        ).splitlines()
+def _best_wer(scorer: Scorer, sweep: Sweep) -> str:
+    """compute-wer's first line for the language weight and insertion penalty with the lowest WER."""
+    found = {setting: scorer.score(sweep.transcripts(setting)) for setting in sweep.settings}
+    weight, penalty = best = min(found, key=lambda setting: found[setting].percent)
+    return f"{found[best].lines()[0]} at language weight {weight:g}, insertion penalty {float(penalty):g}"
