@@ -24,7 +24,7 @@ _DEFAULT_MEGABYTES = 4096
 # The folder may be one that the user keeps other things in; only such names are ever deleted.
 _OURS = re.compile(r"[0-9a-f]{64}-[0-9a-f]{8}\.(onnx|model|graph|o)|\.[0-9a-f]{16}\.partial")
 
-COMPILED_PACKAGES = ("compiled", "features", "graph", "lattice", "search")
+COMPILED_PACKAGES = ("compiled", "features", "graph", "lattice", "lm", "search")
 """Those whose functions may end up in machine code."""
 MODEL_NAME_LENGTH = 64 + 1 + 8 + len(".model")
 

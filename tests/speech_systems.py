@@ -15,6 +15,7 @@ SYSTEM = DEMO / "system"
 WAVS = sorted((SYSTEM / "test/wav").glob("*.wav"))
 RATE = 8000
 DEMO_MODEL = [f"--model={SYSTEM}/exp", f"--graph={SYSTEM}/graph"]
+NO_KALDI = {"PATH": "/usr/bin:/bin", "KALDI_PATH": "", "KALDI_ROOT": ""}
 EXTRACTOR = {
     "splice-config": "splice.conf",
     "cmvn-config": "online_cmvn.conf",

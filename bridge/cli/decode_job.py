@@ -22,12 +22,12 @@ def run(argv: list[str]) -> None:
     parser.add_argument("--looped", action="store_true", default=None)
     parser.add_argument("--like", choices=POLICIES, required=True)
     parser.add_argument("--tables", type=Path, required=True)
+    parser.add_argument("--stored-scale", type=float, required=True)
     args, others = parser.parse_known_args(argv[1:])
     # The others say where the network runs, as they do for nnet3-latgen-faster.
     placement = parse_arguments(NetworkOptions, others)[0]
-    # A recipe's decode rescores whole lattices, in later stages of its job.
-    overrides = overrides_from(args, is_recipe_decode=args.like == "decode", rescores=args.like != "decode")
+    overrides = overrides_from(args, is_recipe_decode=args.like == "decode")
     reuse_message_memory()
     with ExitStack() as stack:
         system = System.open(args.model, overrides, lambda *model: find_forwarder(stack, placement, *model), stack)
-        run_job(system, args.like, args.tables)
+        run_job(system, args.like, args.tables, args.stored_scale)

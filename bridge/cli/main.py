@@ -24,6 +24,7 @@ COMMANDS = {
     "nnet3-compute": ("nnet3_compute", "Kaldi's nnet3-compute, for nnet3 and ONNX models"),
     "nnet3-latgen-faster": ("nnet3_latgen_faster", "Kaldi's nnet3-latgen-faster, likewise"),
     "latgen-faster-mapped": ("latgen_faster_mapped", "Kaldi's latgen-faster-mapped, with a faster search"),
+    "lattice-lmrescore": ("lattice_lmrescore", "Kaldi's lattice-lmrescore, and lattice-lmrescore-const-arpa"),
     "env": ("env", "print the shell lines that put Kaldi's program names first on PATH"),
     "serve": ("serve", "hold models and run them for any number of jobs"),
     "status": ("status", "show a server's models, device and load"),
@@ -35,12 +36,13 @@ COMMANDS = {
     "doctor": ("doctor", "check Kaldi, onnxruntime, the GPU, PATH and the server, with remedies"),
     "install-kaldi": ("install_kaldi", "install conda-forge's build of Kaldi into a folder"),
 }
-# A command that only `decode` runs, and its module.
-_JOB_COMMAND, _JOB_MODULE = "decode-job", "decode_job"
-_KALDI_NAMES = ("nnet-forward", "nnet3-compute", "nnet3-latgen-faster", "latgen-faster-mapped")
+# The commands that only `decode` runs, and their modules.
+_JOB_COMMANDS = {"decode-job": "decode_job", "rescore-job": "rescore_job"}
+_KALDI_NAMES = ("nnet-forward", "nnet3-compute", "nnet3-latgen-faster", "latgen-faster-mapped", "lattice-lmrescore")
 _UNWIND_SECONDS = 20
 ALIASES = {
     "latgen-faster-mapped-parallel": "latgen-faster-mapped",
+    "lattice-lmrescore-const-arpa": "lattice-lmrescore",
     "nnet3-compute-batch": "nnet3-compute",
     "nnet3-latgen-faster-batch": "nnet3-latgen-faster",
     "nnet3-latgen-faster-lookahead": "nnet3-latgen-faster",
@@ -65,7 +67,7 @@ def _run(argv: list[str]) -> int:
     if argv[:1] in (["-h"], ["--help"], ["help"]):
         print(_usage(), flush=True)
         return 0
-    if not argv or (command := ALIASES.get(argv[0], argv[0])) not in (*COMMANDS, _JOB_COMMAND):
+    if not argv or (command := ALIASES.get(argv[0], argv[0])) not in (*COMMANDS, *_JOB_COMMANDS):
         print(_usage(), *(f"\nUnknown command {word!r}." for word in argv[:1]), sep="\n", file=sys.stderr)
         return 2
     # numpy's BLAS would start a thread a core in every job, for which `bridge.blas` has no use.
@@ -77,8 +79,8 @@ def _run(argv: list[str]) -> int:
     log_to_stderr(argv[0])
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            signal.signal(number, _exit_at_once if command in (*_KALDI_NAMES, _JOB_COMMAND) else _unwind)
-    module = COMMANDS[command][0] if command in COMMANDS else _JOB_MODULE
+            signal.signal(number, _exit_at_once if command in (*_KALDI_NAMES, *_JOB_COMMANDS) else _unwind)
+    module = COMMANDS[command][0] if command in COMMANDS else _JOB_COMMANDS[command]
     try:
         try:
             return int(importlib.import_module(f"bridge.cli.{module}").run(argv) or 0)

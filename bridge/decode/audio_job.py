@@ -31,8 +31,11 @@ Utterances = Iterator[tuple[str, list[Pending]]]
 """Each key, with the results of its segments."""
 
 
-def run_job(system: System, like: str, tables: Path) -> None:
-    """Decode the recordings that the folder `tables` lists, as the recogniser `like` does. Lattices go to stdout."""
+def run_job(system: System, like: str, tables: Path, stored_scale: float) -> None:
+    """Decode the recordings that the folder `tables` lists, as the recogniser `like` does.
+
+    Lattices go to stdout, with their acoustic costs multiplied by `stored_scale`.
+    """
     segments = str(tables / "segments") if (tables / "segments").exists() else ""
     is_kaldis, done = like == "decode", 0
     waves = read_recordings(f"scp:{tables}/wav.scp", segments, system.features.front_end)
@@ -62,6 +65,7 @@ def run_job(system: System, like: str, tables: Path) -> None:
                 words = (word for result in results for word in result.words)
                 ctm.writelines(to_bytes(f"{line}\n") for line in ctm_lines(key, 1, words))
             lattice = concatenate([result.unscaled_lattice() for result in found])
+            lattice.arcs["acoustic"] *= stored_scale
             write_lattice.encoded(key, encode_lattice(lattice, compact=True, binary=True))
             done += 1
         if not done:

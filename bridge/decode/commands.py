@@ -9,7 +9,6 @@ from bridge.features.front_end import find_extractor
 from bridge.kaldi.options import to_arguments
 from bridge.kaldi.programs import Command, pipeline
 from bridge.kaldi.text import read_number
-from bridge.lm.rescoring import rescoring_commands
 from bridge.system.setup import DecodeSetup
 
 _BRIDGE = [sys.executable, "-P", "-m", "bridge"]
@@ -38,6 +37,7 @@ def stream_command(plan: Plan, tables: Path, extra_options: Mapping[str, object]
     options |= {name: value for name in names if (value := getattr(overrides, name)) is not None}
     options |= {**overrides.features.given, **overrides.beams, **overrides.chunks}
     options.pop("post_decode_acwt", None)
+    options["stored_scale"] = plan.setup.beams.post_decode_acwt
     flags = ["--trust-tokens", *["--looped"] * bool(options.pop("looped", False))]  # `preflight` has tested them
     return [*_BRIDGE, "decode-job", *flags, *to_arguments({**options, **extra_options})]
 
@@ -82,8 +82,10 @@ def decode_command(setup: DecodeSetup, tables: Path, extra_options: Mapping[str,
 def storage_commands(plan: Plan) -> list[Command]:
     """The pipeline from the decoder's lattices to lat.JOB.gz."""
     setup = plan.setup
-    commands = rescoring_commands(plan.rescoring, setup.beams.acoustic_scale) if plan.rescoring else []
-    if (scale := setup.beams.post_decode_acwt) != 1:
+    commands: list[Command] = []
+    if plan.rescoring:
+        commands.append([*_BRIDGE, "rescore-job", str(setup.beams.acoustic_scale), *plan.rescoring.files])
+    if (scale := setup.beams.post_decode_acwt) != 1 and not plan.uses_streams:
         commands.append(["lattice-scale", f"--acoustic-scale={scale}", "ark:-", "ark:-"])
     return [*commands, ["gzip", "-c"]]
 

@@ -24,5 +24,5 @@ class Plan:
 
     @property
     def rescoring(self) -> Rescoring | None:
-        """What is left to rescore a job's lattices. `transcribe` and live streams do so segment by segment."""
-        return self.setup.rescoring if self.like == "decode" else None
+        """What is left to rescore a job's lattices. Streams rescore their own."""
+        return None if self.uses_streams else self.setup.rescoring

@@ -37,7 +37,6 @@ def decode(model: Path, overrides: DecodeOverrides, data_folder: Path, out: Path
         )
     if like != "decode":
         overrides = replace(overrides, search="bridge")
-    use_kaldi()
     folder = ModelFolder.find(model.absolute(), overrides.srcdir)
     named = [overrides.transition_model, overrides.class_frame_counts, overrides.feature_transform]
     check_folder(out, [*folder.parts, data_folder / "text", *map(Path, filter(None, named))])
@@ -50,6 +49,8 @@ def decode(model: Path, overrides: DecodeOverrides, data_folder: Path, out: Path
             raise InputError(f"{setup.graph} has no HCLG.fst, which Kaldi's search needs: expected --search=bridge")
         data = DataDir.read(data_folder, setup, prefers_audio=like != "decode")
         plan = Plan(setup, overrides, like, from_audio="wav.scp" in data.tables)
+        if not plan.uses_streams or setup.ctc:
+            use_kaldi()
         if data.needs_features:
             features = FeaturePipeline(setup)
             data = replace(data, frame_shift=features.shift / features.rate)

@@ -1,21 +1,18 @@
 """Graphs from files, pipes and tables."""
 
-import hashlib
-import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from bridge.allocator import release_free_memory
 from bridge.arrays import Array
-from bridge.cache import cached_graph
-from bridge.errors import InputError, error_context
+from bridge.errors import InputError
 from bridge.graph import lookahead
 from bridge.graph.layout import Graph, prepare_graph
 from bridge.graph.lookahead import Grammar, Lexicon, LookaheadGraph, prepare_grammar, prepare_lexicon
+from bridge.graph.prepared import pack, prepared, unpack
 from bridge.graph.vocabulary import Vocabulary
 from bridge.kaldi.fst import read_fst, read_fst_file, read_graph_file
 from bridge.kaldi.objects import ObjectReader
@@ -25,11 +22,6 @@ from bridge.kaldi.text import read_lines, split_words
 from bridge.kaldi.transition_model import TransitionModel
 from bridge.model.input_file import InputFile
 
-log = logging.getLogger(__name__)
-
-# A smaller graph is prepared in less time than it takes to find it in the cache.
-_LEAST_CACHED_BYTES = 1 << 20
-_ALIGNMENT_BYTES = 64
 _SYMBOL_TYPES = "i8", "i8", "u1", "u8"
 
 
@@ -73,10 +65,10 @@ def load_graph(file: InputFile, transitions: TransitionModel) -> GraphFile:
         labels = fst.arcs["olabel"]
         used, graph = np.unique(labels[labels != 0]), np.asarray(prepare_graph(fst, transitions))
         del fst, labels
-        return _pack([graph, used, *words])
+        return pack([graph, used, *words])
 
-    content = _prepared(file, "graph", [transitions.pdfs], prepare)
-    graph, used, *words = _unpack(content, "u1", "i4", *_SYMBOL_TYPES)
+    content = prepared(file, "graph", [transitions.pdfs], prepare)
+    graph, used, *words = unpack(content, "u1", "i4", *_SYMBOL_TYPES)
     return GraphFile(Graph.view(graph.data), used, SymbolTable(*words))
 
 
@@ -90,10 +82,10 @@ def load_lookahead(files: LookaheadFiles, transitions: TransitionModel) -> tuple
     disambiguation = _read_disambiguation(files.disambiguation)
 
     def prepare(reader: ObjectReader) -> memoryview:
-        return _pack(prepare_lexicon(read_fst_file(reader, keep_words=False), disambiguation, transitions))
+        return pack(prepare_lexicon(read_fst_file(reader, keep_words=False), disambiguation, transitions))
 
-    content = _prepared(files.lexicon, "lexicon", [transitions.pdfs, disambiguation], prepare)
-    start, *arrays = _unpack(content, "i8", lookahead.LEXICON_STATE, lookahead.LEXICON_ARC, "i4", "i4")
+    content = prepared(files.lexicon, "lexicon", [transitions.pdfs, disambiguation], prepare)
+    start, *arrays = unpack(content, "i8", lookahead.LEXICON_STATE, lookahead.LEXICON_ARC, "i4", "i4")
     grammar = load_grammar(files.grammar)
     return LookaheadGraph(Lexicon(int(start[0]), *arrays), grammar.grammar), grammar
 
@@ -105,34 +97,12 @@ def load_grammar(file: InputFile) -> GrammarFile:
         fst, words, _ = read_fst_file(reader, keep_words=True)
         grammar = prepare_grammar(fst)
         del fst
-        return _pack([*grammar, *Vocabulary.of(grammar), *words])
+        return pack([*grammar, *Vocabulary.of(grammar), *words])
 
     grammar_types = "i8", lookahead.GRAMMAR_STATE, lookahead.GRAMMAR_ARC, "i4", "f8"
-    content = _prepared(file, "grammar", [], prepare)
-    start, *arrays = _unpack(content, *grammar_types, "i4", "i4", "f4", "i8", *_SYMBOL_TYPES)
+    content = prepared(file, "grammar", [], prepare)
+    start, *arrays = unpack(content, *grammar_types, "i4", "i4", "f4", "i8", *_SYMBOL_TYPES)
     return GrammarFile(Grammar(int(start[0]), *arrays[:4]), Vocabulary(*arrays[4:8]), SymbolTable(*arrays[8:]))
-
-
-def _prepared(
-    file: InputFile, kind: str, inputs: Sequence[Array], prepare: Callable[[ObjectReader], memoryview]
-) -> memoryview:
-    """What `prepare` makes of a file and the other `inputs`. A large one is made once, and mapped from the cache."""
-
-    def read() -> memoryview:
-        with file.reading() as stream:
-            return prepare(ObjectReader(stream))
-
-    def read_large() -> memoryview:
-        log.info("Preparing %s for the search", file.name)
-        content = read()
-        release_free_memory()
-        return content
-
-    if file.size < _LEAST_CACHED_BYTES:
-        return read()
-    with error_context(file.name):
-        digests = [file.take_digest(), *(hashlib.sha256(array.tobytes()).hexdigest() for array in inputs)]
-    return cached_graph(" ".join([kind, *digests]), read_large)
 
 
 def _read_disambiguation(file: InputFile) -> Array:
@@ -143,20 +113,3 @@ def _read_disambiguation(file: InputFile) -> Array:
                 raise InputError(f"{file.name}: line {number}: expected the id of a symbol, found {word[:40]!r}")
             labels.append(int(word))
     return np.array(labels, np.int32)
-
-
-def _pack(values: Sequence[Any]) -> memoryview:
-    """The sizes of some arrays in bytes, and then each one."""
-    arrays = [np.ravel(value).view(np.uint8) for value in values]
-    arrays.insert(0, np.array([len(array) for array in arrays], np.int64).view(np.uint8))
-    padded = (part for array in arrays for part in (array, np.zeros(-len(array) % _ALIGNMENT_BYTES, np.uint8)))
-    return np.concatenate(list(padded)).data
-
-
-def _unpack(content: memoryview, *types: Any) -> list[Array]:
-    arrays, sizes = [], np.frombuffer(content, np.int64, len(types))
-    end = sizes.nbytes
-    for dtype, size in zip(types, sizes.tolist(), strict=True):
-        start = end + -end % _ALIGNMENT_BYTES
-        arrays.append(np.frombuffer(content[start : (end := start + size)], dtype))
-    return arrays

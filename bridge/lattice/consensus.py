@@ -12,7 +12,7 @@ import numpy as np
 from bridge.arrays import Array
 from bridge.compiled.kernels import inline, kernel
 from bridge.lattice.lattice import Lattice
-from bridge.lattice.paths import CheapestPaths, path_words
+from bridge.lattice.paths import CheapestPaths, path_words, total_costs
 
 _MOST_ROUNDS = 20
 # Added to an insertion, so that a word goes into an empty slot rather than between two slots.
@@ -70,7 +70,7 @@ def consensus(lattice: Lattice, costs: Array) -> list[ConsensusWord]:
 
 def consensus_words(lattice: Lattice) -> tuple[int, ...]:
     """Only the words of `consensus`, for a lattice that has a path, at its own costs."""
-    paths = CheapestPaths(lattice, costs := lattice.arcs["graph"].astype(float) + lattice.arcs["acoustic"])
+    paths = CheapestPaths(lattice, costs := total_costs(lattice))
     vocabulary, _, chosen = _refine(lattice, costs, paths, paths.best)
     return tuple(vocabulary[chosen[chosen > 0]].tolist())
 

@@ -6,7 +6,16 @@ import numpy as np
 
 from bridge.errors import InputError
 from bridge.kaldi.transition_model import TransitionModel
-from bridge.lattice.lattice import EPSILON, FINAL, Lattice, backward_costs, join_chains, prune_lattice, split_arcs
+from bridge.lattice.lattice import (
+    EPSILON,
+    FINAL,
+    Lattice,
+    backward_costs,
+    connect,
+    join_chains,
+    prune_lattice,
+    split_arcs,
+)
 from bridge.lattice.minimize import minimize
 from bridge.lattice.options import DeterminizeOptions
 from bridge.lattice.subset_construction import Outcome, Tables, build_subsets
@@ -26,7 +35,7 @@ def determinize(lattice: Lattice, transitions: TransitionModel, options: Determi
     beam = options.lattice_beam
     if options.phone_determinize:
         lattice = _with_phones(lattice, transitions)
-        lattice, beam = _within_budget(lattice, beam, transitions, options)
+        lattice, beam = _within_budget(lattice, beam, len(transitions.pdfs), options)
         labels = lattice.arcs["label"]
         labels[labels < FINAL] = EPSILON
         # As in Kaldi, a final weight's string becomes an arc, so that the next pass can push it onto a word.
@@ -34,11 +43,24 @@ def determinize(lattice: Lattice, transitions: TransitionModel, options: Determi
         labels[has_string] = EPSILON
         lattice = split_arcs(lattice, has_string * np.int32(FINAL))
     if options.word_determinize:
-        lattice, beam = _within_budget(lattice, beam, transitions, options)
+        lattice, beam = _within_budget(lattice, beam, len(transitions.pdfs), options)
         if options.minimize:
             lattice = minimize(lattice)
         return lattice, beam
     return join_chains(lattice), beam
+
+
+def with_one_path_each(lattice: Lattice, graph_scale: float) -> Lattice:
+    """The lattice with only the best path for each word sequence, when graph costs count `graph_scale` times."""
+    sources, labels = np.repeat(np.arange(lattice.state_count), np.diff(lattice.first_arc)), lattice.arcs["label"]
+    if labels.all() and len(np.unique(sources << 32 | labels.view(np.uint32))) == len(labels):
+        return lattice
+    if not len((lattice := connect(lattice)).arcs):
+        return lattice
+    lattice.arcs["graph"] *= graph_scale
+    lattice, _ = _within_budget(lattice, sys.float_info.max, sys.maxsize, DeterminizeOptions(max_mem=0))
+    lattice.arcs["graph"] /= graph_scale
+    return lattice
 
 
 def _with_phones(lattice: Lattice, transitions: TransitionModel) -> Lattice:
@@ -53,12 +75,12 @@ def _with_phones(lattice: Lattice, transitions: TransitionModel) -> Lattice:
 
 
 def _within_budget(
-    lattice: Lattice, beam: float, transitions: TransitionModel, options: DeterminizeOptions
+    lattice: Lattice, beam: float, transition_ids: int, options: DeterminizeOptions
 ) -> tuple[Lattice, float]:
     room = 1 << max(min(len(lattice.arcs) * 2 // 3, 1 << 20).bit_length(), 8)
     while True:
         budget = options.max_mem if options.max_mem > 0 and beam > _NARROWEST_BEAM else sys.maxsize
-        tables, backward = Tables.allocate(lattice.state_count, room, len(transitions.pdfs)), backward_costs(lattice)
+        tables, backward = Tables.allocate(lattice.state_count, room, transition_ids), backward_costs(lattice)
         outcome = build_subsets(lattice, backward, float(beam), float(options.delta), budget, tables)
         if outcome == Outcome.DONE:
             counts, output = tables.counts[0], tables.output

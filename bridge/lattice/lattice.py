@@ -171,3 +171,12 @@ def copy_within_beam(lattice: Lattice, backward: Array, beam: float, extra_costs
                 pruned.arcs[end] = arc
                 end += 1
         pruned.first_arc[state + 1] = end
+
+
+def connect(lattice: Lattice) -> Lattice:
+    """The lattice with only the states that are on a path. If there is none, it has two states and no arcs."""
+    first_arc, arcs, symbols = prune_lattice(lattice, np.finfo(float).max)
+    is_kept = np.diff(first_arc) > 0
+    is_kept[[0, -1]] = True
+    arcs["next"] = (is_kept.cumsum() - 1)[arcs["next"]]
+    return Lattice(first_arc[np.append(is_kept, True)], arcs, symbols)

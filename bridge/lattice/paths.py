@@ -45,6 +45,11 @@ class CheapestPaths:
         return path
 
 
+def total_costs(lattice: Lattice, graph_scale: float = 1.0) -> Array:
+    """Each arc's two costs together, as float64."""
+    return np.asarray(graph_scale * lattice.arcs["graph"].astype(float) + lattice.arcs["acoustic"])
+
+
 def path_words(lattice: Lattice, path: list[int]) -> list[int]:
     """The words along a path."""
     return [label for label in lattice.arcs["label"][path].tolist() if label > 0]

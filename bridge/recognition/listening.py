@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from bridge.arrays import Array
+from bridge.lattice.paths import CheapestPaths, path_words, total_costs
 from bridge.recognition.result import LatticeResult, Result, Timeline
 from bridge.search.beam_search import BeamSearch
 from bridge.search.pool import SearchPool
@@ -42,6 +43,8 @@ def lattice_result(
 ) -> LatticeResult:
     """End the utterance of a search that has tokens. The lattices of the system's own graph are rescored."""
     path, lattice, _ = pool.finish(search)
+    ids = path.words.tolist()
     if decoder.rescorer and graph is decoder.graphs.own:
         lattice = decoder.rescorer.rescore(lattice)
-    return LatticeResult(lattice, pool.options.acoustic_scale, graph.words, timeline, path.words.tolist())
+        ids = path_words(lattice, CheapestPaths(lattice, total_costs(lattice)).best)
+    return LatticeResult(lattice, pool.options.acoustic_scale, graph.words, timeline, ids)

@@ -7,14 +7,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from bridge.arrays import Array
 from bridge.errors import InputError
 from bridge.lattice.consensus import consensus
 from bridge.lattice.lattice import Lattice, no_words
 from bridge.lattice.nbest import paths_by_cost
-from bridge.lattice.paths import CheapestPaths, path_alignment, path_words
+from bridge.lattice.paths import CheapestPaths, path_alignment, path_words, total_costs
 from bridge.lattice.writer import lattice_bytes
 from bridge.lm.phrases import UNKNOWN_ID
 from bridge.system.graphs import GraphWords
@@ -140,7 +138,7 @@ class LatticeResult(Result):
         self._graph_scale = graph_scale
         self._consensus: list[_Found] | None = None
         self.best_ids = best_ids
-        """The words of the search's own best path, from before any rescoring."""
+        """The words of the best path, with ties broken as Kaldi's decoders break them."""
 
     @property
     def words(self) -> tuple[Word, ...]:
@@ -157,7 +155,7 @@ class LatticeResult(Result):
             return self._consensus
         words: list[_Found] = []
         on_path = functools.cache(self._on_path)
-        for each in consensus(self._lattice, self._costs(self._graph_scale)):
+        for each in consensus(self._lattice, total_costs(self._lattice, self._graph_scale)):
             _, start, end, _ = on_path(tuple(each.path))[each.position]
             if words and self._graph_words.aligner:  # neighbours may come from different paths, and then overlap
                 start = max(start, words[-1].start + 1)
@@ -168,12 +166,14 @@ class LatticeResult(Result):
 
     def best_path(self) -> tuple[Word, ...]:
         """The words of the likeliest path, which are the first alternative's."""
-        return self._path_words(CheapestPaths(self._lattice, self._costs()).best)
+        return self._path_words(CheapestPaths(self._lattice, total_costs(self._lattice)).best)
 
     def alternatives(self, count: int) -> list[Alternative]:
         check_nbest(count)
         found: dict[str, Alternative] = {}
-        for cost, path in itertools.islice(paths_by_cost(self._lattice, self._costs()), count * _PATHS_AN_ALTERNATIVE):
+        for cost, path in itertools.islice(
+            paths_by_cost(self._lattice, total_costs(self._lattice)), count * _PATHS_AN_ALTERNATIVE
+        ):
             alternative = Alternative(self._path_words(path), round(-cost, 4))
             found.setdefault(alternative.text, alternative)
             if len(found) == count:
@@ -183,9 +183,6 @@ class LatticeResult(Result):
     def unscaled_lattice(self) -> Lattice:
         (copy := self._lattice._replace(arcs=self._lattice.arcs.copy())).remove_acoustic_scale(self._acoustic_scale)
         return copy
-
-    def _costs(self, graph_scale: float = 1.0) -> Array:
-        return np.asarray(graph_scale * self._lattice.arcs["graph"].astype(float) + self._lattice.arcs["acoustic"])
 
     def _path_words(self, path: list[int]) -> tuple[Word, ...]:
         return _spelled(self._on_path(tuple(path)), self._graph_words, self._timeline) if path else ()

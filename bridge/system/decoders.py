@@ -29,8 +29,6 @@ class GraphDecoder:
         rough = replace(options, beam=beam, lattice_beam=0.1, max_active=_ROUGH_ACTIVE, min_active=least)
         self.rough_searches = SearchPool(self.transitions, rough)
         self.rescorer = Rescorer(setup.rescoring) if setup.rescoring else None
-        if self.rescorer:
-            stack.callback(self.rescorer.close)
         self.graphs = Graphs(setup, stack)
         self.blank = setup.ctc.alphabet.blank if setup.ctc else None
         """A CTC model's column for no token."""

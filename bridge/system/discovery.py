@@ -43,7 +43,6 @@ class DecodeOverrides:
     trust_tokens: bool = False
     is_recipe_decode: bool = False
     """Whether it is to work as Kaldi's decode scripts do. A recurrent model then needs its recipe's chunks."""
-    rescores: bool = True
 
 
 def chosen_file(choice: str | None, default: Path | None) -> Path | None:
@@ -97,7 +96,7 @@ def find_setup(model_folder: ModelFolder, source: ModelSource, overrides: Decode
         ctc=ctc,
         beams=replace(beams, **overrides.beams),  # type: ignore[arg-type]
         search=choose_search(overrides.search),
-        rescoring=model_folder.rescoring if is_own_graph and overrides.rescores else None,
+        rescoring=model_folder.rescoring if is_own_graph else None,
         trust_tokens=overrides.trust_tokens,
     )
     if not overrides.srcdir:

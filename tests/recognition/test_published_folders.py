@@ -14,6 +14,7 @@ from bridge.kaldi.text import read_map
 from speech_systems import (
     DEMO_MODEL,
     EXTRACTOR,
+    NO_KALDI,
     RATE,
     SYSTEM,
     WAVS,
@@ -85,7 +86,11 @@ def test_a_published_recurrent_model_runs_without_chunks():
         ("vosk", "mv graph/HCLG.fst graph/HCLr.fst", "Gr.fst"),
         ("vosk", "rm conf/mfcc.conf", "mfcc.conf"),
         ("vosk", "mkdir rescore; touch rescore/G.carpa", "G.fst"),
-        ("vosk", "mkdir rescore; echo no | tee rescore/G.carpa > rescore/G.fst", "G.carpa failed"),
+        (
+            "vosk",
+            "mkdir rescore; echo no | tee rescore/G.carpa > rescore/G.fst",
+            "G.carpa: expected a const ARPA model",
+        ),
         ("online", "rm ivector_extractor/final.mat", "ivector_extractor/final.mat"),
         ("online", "echo --feature-type=plp >> conf/online.conf", "plp"),
     ],
@@ -182,13 +187,17 @@ def test_a_folders_language_models_replace_the_graphs(by):
         add_rescoring(ids, doubtful)
     assert count(texts(["--model=model", *WAVS[:6]])) < count(before)
     assert texts(["--model=model", DEMO_MODEL[1], *WAVS[:6]]) == before
-    bridge("decode", "--model=model", "--data=data", "--out=out")
+    bridge("transcribe", "--model=model", WAVS[0], env=NO_KALDI)
+    bridge("decode", "--model=model", "--data=data", "--out=out", "--post-decode-acwt=3", env=NO_KALDI)
     decoded = read_map("out/text", allow_empty=True)
+    bridge("decode", "--model=model", "--data=data", "--out=piped", "--post-decode-acwt=3", "--search=kaldi")
+    assert read_map("piped/text", allow_empty=True) == decoded
+    assert Path("piped/best_wer").read_text() == Path("out/best_wer").read_text()
     assert count(decoded) < count(before)
     assert [row.split()[4] for row in Path("out/ctm").read_text().splitlines()] == " ".join(decoded.values()).split()
     if by == "rnnlm":
         Path("model/rnnlm/final.raw").write_text("no")
-        assert "rnnlm/final.raw and " in refused("transcribe", "--model=model", WAVS[0])
+        assert "rnnlm/final.raw" in refused("transcribe", "--model=model", WAVS[0])
         Path("model/rnnlm/word_feats.txt").unlink()
         assert "expected word_feats.txt" in refused("transcribe", "--model=model", WAVS[0])
 

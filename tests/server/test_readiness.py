@@ -19,8 +19,8 @@ from bridge.errors import OverloadError
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
 
 from encoded import save
-from speech_systems import DEMO_MODEL, RATE, SYSTEM, WAVS, add_rescoring, copy_demo, samples
-from support import bridge, processes_in, refused, running, server, shell, wait_for
+from speech_systems import DEMO_MODEL, NO_KALDI, RATE, SYSTEM, WAVS, add_rescoring, copy_demo, samples
+from support import bridge, refused, running, server, shell, wait_for
 
 SERVED = [SYSTEM / "exp", DEMO_MODEL[1]]
 HALVED = "truncate -s $(($(stat -c %s {0}) / 2)) {0}"
@@ -52,15 +52,13 @@ def test_a_half_copied_list_is_not_swapped_in(name):
         assert client.recognizer().transcribe(WAVS[0]) == before
 
 
-def test_rescoring_recovers_when_any_of_its_programs_is_killed(tmp_path):
+def test_rescoring_needs_no_kaldi_and_outlives_its_files():
     add_rescoring(copy_demo())
-    with server("model") as served, Client(served.address) as client:
-        before = client.recognizer().transcribe(WAVS[0])
-        for program in (b"lattice-lmrescore", b"lattice-lmrescore-const-arpa"):
-            commands = {pid: Path(f"/proc/{pid}/cmdline").read_bytes() for pid in processes_in(tmp_path)}
-            (pid,) = (pid for pid, command in commands.items() if command.split(b"\0")[0].endswith(program))
-            os.kill(pid, signal.SIGKILL)
-            assert client.recognizer().transcribe(WAVS[0]) == before
+    with server("model", env=os.environ | NO_KALDI) as served, Client(served.address) as client:
+        before = client.recognizer().transcribe(WAVS[0], nbest=3)
+        for path in Path("model/rescore").iterdir():
+            path.write_bytes(b"")
+        assert client.recognizer().transcribe(WAVS[0], nbest=3) == before
 
 
 def test_a_source_that_pauses_gets_its_words_and_may_go_on():
