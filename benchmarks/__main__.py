@@ -14,6 +14,7 @@ from benchmarks.decodes import Decodes, find_system
 from benchmarks.interfaces import Interfaces
 from benchmarks.recognition import Recognition
 from benchmarks.report import HEADER, plot
+from benchmarks.rescoring import Rescoring
 from benchmarks.sizes import Sizes
 from benchmarks.suites import ROOT, Bench
 from bridge.engine.engine import Engine, EngineResources
@@ -21,10 +22,10 @@ from bridge.kaldi.programs import use_kaldi
 from bridge.kaldi.text import write_lines
 from bridge.model.cores import usable_cores
 
-DECODE_SUITES = ("decodes", "network", "search", "memory", "served", "hour")
+DECODE_SUITES = ("decodes", "looped", "network", "search", "memory", "served", "hour")
 AUDIO_SUITES = ("transcripts", "beams", "reading", "features", "live")
 SIZE_SUITES = ("tiny", "mkgraph")
-SYSTEM_SUITES = (*AUDIO_SUITES, "composed", *DECODE_SUITES, "interfaces")
+SYSTEM_SUITES = (*AUDIO_SUITES, "composed", *DECODE_SUITES, "rescoring", "interfaces")
 SUITES = (*SYSTEM_SUITES, "networks", "serving", "transport", "scaling", "jobs", *SIZE_SUITES, "accuracy")
 GPU_SUITES = ("served", "jobs", "accuracy")
 
@@ -67,6 +68,7 @@ def main() -> None:
     if set(suites) & set(SYSTEM_SUITES):
         if system := system or find_system():
             measured |= dict.fromkeys(DECODE_SUITES, Decodes(system, args.device, args.rounds))
+            measured["rescoring"] = Rescoring(Decodes(system, args.device, args.rounds))
             if (system / "published").exists():
                 measured |= dict.fromkeys(AUDIO_SUITES, Recognition(system, args.rounds))
                 measured["interfaces"] = Interfaces(Decodes(system, args.device, args.rounds))

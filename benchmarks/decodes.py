@@ -28,7 +28,7 @@ from bridge.model.folder import ModelFolder
 from bridge.model.import_options import ImportOptions
 
 _BRETON = ROOT.parent / "shared/breton"
-_RECIPE, _VOSK, _SMALL = (15, 7000, 8), (13, 7000, 6), (10, 3000, 2)
+_RECIPE, VOSK_BEAMS, _SMALL = (15, 7000, 8), (13, 7000, 6), (10, 3000, 2)
 _HOUR_FRAMES = 360_000
 _JOBS = 8
 
@@ -81,12 +81,18 @@ class Decodes:
 
     def decodes(self) -> Iterator[Row]:
         """From features to lattices."""
-        for beams, target in ((_RECIPE, 5), (_VOSK, 5), (_SMALL, 3)):
+        for beams, target in ((_RECIPE, 5), (VOSK_BEAMS, 5), (_SMALL, 3)):
             row = self._against_kaldi(
                 f"`nnet3-latgen-faster` at {_name(beams)}", self.decode(beams, self.features), target
             )
             oracle = " against ".join(f"{self._oracle_wer(side):.2f}" for side in ("ours", "kaldi"))
             yield Row(row.name, row.value, target, f"{row.details}; oracle WER {oracle}")
+
+    def looped(self) -> Iterator[Row]:
+        """The program of steps/nnet3/decode_looped.sh."""
+        _, *arguments = self.decode(_RECIPE, self.features)
+        command = ["nnet3-latgen-faster-looped", "--frames-per-chunk=50", *arguments]
+        yield self._against_kaldi(f"`{command[0]}` at {_name(_RECIPE)}", command, 7)
 
     def network(self) -> Iterator[Row]:
         """The system's network alone, in Kaldi's chunks."""

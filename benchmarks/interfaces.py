@@ -80,13 +80,17 @@ class Interfaces:
         for line in ("", f'eval "$({shlex.join([*BRIDGE, "env"])})"'):
             (folder / "path.sh").write_text(f'export PATH="$PWD/utils:$PATH" LC_ALL=C\n{line}\n')
             found.append(measure(command))
-        theirs, cost = found
-        yield Row(
-            "All: `steps/nnet3/decode.sh` with the `env` line",
-            theirs.cpu_seconds / cost.cpu_seconds,
-            None,
-            costs(cost, theirs),
-        )
+        (score := folder / "local/score.sh").unlink()
+        write_lines(score, ["#!/bin/sh", f'exec {shlex.join(BRIDGE)} score "$@"'])
+        score.chmod(0o755)
+        measure(scoring := "cd recipe && local/score.sh data exp/graph exp/decode")
+        (theirs, cost), whole = found, measure(command)
+        name = "All: `steps/nnet3/decode.sh` with the `env` line"
+        yield Row(name, theirs.cpu_seconds / cost.cpu_seconds, None, costs(cost, theirs))
+        yield Row(f"{name} and `score`", theirs.cpu_seconds / whole.cpu_seconds, 10, costs(whole, theirs))
+        alone, kaldis = measure(scoring), measure(scoring.replace("local/score.sh", "steps/score_kaldi.sh"))
+        name = "All: `score`, against `steps/score_kaldi.sh`"
+        yield Row(name, kaldis.cpu_seconds / alone.cpu_seconds, None, costs(alone, kaldis))
         decode = [*BRIDGE, "decode", "--device=cpu", "--model=exp", "--data=data", "--nj=2", "--out=decode"]
         cost = measure(f"cd recipe && {shlex.join([*decode, *(f'--ivectors={path}' for path in ivectors)])}")
         yield Row(

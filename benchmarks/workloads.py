@@ -91,10 +91,10 @@ class _Config:
     def relu(self, x: str, dim: int) -> str:
         return self.add("BatchNorm", self.add("RectifiedLinear", x, f"dim={dim}"), f"dim={dim}")
 
-    def lstm(self, x: str, inputs: int, cell: int, projection: int) -> str:
+    def lstm(self, x: str, inputs: int, cell: int, projection: int, delay: int = 3) -> str:
         n = f"lstm{len(self.lines)}"
-        gates = self.linear(f"Append({x}, IfDefined(Offset({n}.r, -3)))", inputs + projection, 4 * cell)
-        step = self.add("LstmNonlinearity", f"Append({gates}, IfDefined(Offset({n}.c, -3)))", f"cell-dim={cell}")
+        gates = self.linear(f"Append({x}, IfDefined(Offset({n}.r, -{delay})))", inputs + projection, 4 * cell)
+        step = self.add("LstmNonlinearity", f"Append({gates}, IfDefined(Offset({n}.c, -{delay})))", f"cell-dim={cell}")
         self.linear(f"{n}.m", cell, 2 * projection, name=n)
         for name, source, start, size in (("c", step, 0, cell), ("m", step, cell, cell), ("r", n, 0, projection)):
             self.lines += [f"dim-range-node name={n}.{name} input-node={source} dim-offset={start} dim={size}"]
@@ -156,6 +156,16 @@ def tdnn_lstm(name: str) -> float:
         x = c.relu(c.linear(c.relu(c.linear(x, 512, 1024, (-3, 0, 3)), 1024), 1024, 1024, (-3, 0, 3)), 1024)
         x = c.lstm(x, 1024, 1024, 256)
     return c.write(name, f"Offset({c.linear(x, 512, PDFS)}, 5)")
+
+
+def rnnlm(name: str, dim: int) -> None:
+    """A TDNN-LSTM as in Kaldi's language model for Switchboard. With unit embeddings, its scores spread by about 2."""
+    c, x, inputs = _Config(has_ivector=False), "input", dim
+    c.lines[0] = f"input-node name=input dim={dim}"
+    for layer, offset in enumerate((-1, -3, -3)):
+        x = c.relu(c.linear(f"Append({x}, IfDefined(Offset({x}, {offset})))", 2 * inputs, dim), dim)
+        x, inputs = (c.lstm(x, dim, dim, 256, delay=1), 512) if layer < 2 else (x, dim)
+    c.write(name, c.add("NoOp", f"Scale(0.1, {c.linear(x, dim, dim)})", f"dim={dim}"))
 
 
 def language(rng: np.random.Generator, size: int, bigrams: int) -> tuple[list[str], list[str], NDArray[np.float64]]:
