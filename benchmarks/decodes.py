@@ -94,6 +94,26 @@ class Decodes:
         command = ["nnet3-latgen-faster-looped", "--frames-per-chunk=50", *arguments]
         yield self._against_kaldi(f"`{command[0]}` at {_name(_RECIPE)}", command, 7)
 
+    def gmm(self) -> Iterator[Row]:
+        """With mixtures whose means are trained on the system's own alignments, at the beams of steps/decode.sh."""
+        factor = ModelFolder.find(self.system / "exp").subsampling
+        programs.run(["subsample-feats", f"--n={factor}", self.features, "ark:few.ark"])
+        programs.run([*BRIDGE, *self.decode(_SMALL, self.features), "ark:/dev/null", "ark:/dev/null", "ark:ali.ark"])
+        for size in (15_000, 100_000):
+            workloads.gmm("gmm.mdl", self.files[0], "ark:few.ark", "ark:ali.ark", size)
+            options = [*_options(VOSK_BEAMS), "--acoustic-scale=0.25"]
+            command = ["gmm-latgen-faster", *options, "gmm.mdl", self.files[1], "ark:few.ark"]
+            yield self._against_kaldi(f"`gmm-latgen-faster` with {size:,} Gaussians", command, 3, acoustic_scale=0.25)
+
+    def denominators(self) -> Iterator[Row]:
+        """The pipeline of steps/nnet3/make_denlats.sh, with the system's own graph."""
+        program, *arguments = self.decode((13, 5000, 7), self.features)
+        decode = [program, "--determinize-lattice=false", *arguments, "ark:-"]
+        determinize = ["lattice-determinize-non-compact", "--max-mem=20000000", "--prune=true", "--beam=7", "ark:-"]
+        ours = programs.pipeline([*BRIDGE, *decode], [*BRIDGE, *determinize, "ark:ours.ark"])
+        theirs = programs.pipeline(decode, [*determinize, "ark:kaldi.ark"])
+        yield self._compared("The two programs of `make_denlats.sh`", ours, theirs, 5, 1)
+
     def network(self) -> Iterator[Row]:
         """The system's network alone, in Kaldi's chunks."""
         command = ["nnet3-compute", "--use-gpu=no", *self.network_options(), self.files[0], self.features]
@@ -185,15 +205,18 @@ class Decodes:
         details = f"{whole.seconds:.1f} against {alone.seconds:.1f} s"
         yield Row(name, whole.seconds / alone.seconds, 1.1 if is_gpu else None, details, is_cost=True)
 
-    def _against_kaldi(self, name: str, command: Sequence[str], target: float) -> Row:
+    def _against_kaldi(self, name: str, command: Sequence[str], target: float, acoustic_scale: float = 1) -> Row:
         """Leaves the lattices in ours.ark and kaldi.ark."""
-        ours = shlex.join([*BRIDGE, *command, "ark:ours.ark"])
+        ours, theirs = shlex.join([*BRIDGE, *command, "ark:ours.ark"]), shlex.join([*command, "ark:kaldi.ark"])
+        return self._compared(name, ours, theirs, target, acoustic_scale)
+
+    def _compared(self, name: str, ours: str, kaldis: str, target: float, acoustic_scale: float) -> Row:
         measure(ours)  # fills the cache
-        theirs: Cost = measure(shlex.join([*command, "ark:kaldi.ark"]), cores=1)
+        theirs: Cost = measure(kaldis, cores=1)
         (cost,) = alternate(self.rounds, [ours], cores=1)
         same = []
         for weight in (1, 0.6, 1.5):
-            best = ["lattice-best-path", f"--lm-scale={weight}"]
+            best = ["lattice-best-path", f"--lm-scale={weight}", f"--acoustic-scale={acoustic_scale}"]
             paths, expected = (
                 set(programs.run([*best, f"ark:{s}.ark", "ark,t:-"]).splitlines()) for s in ("ours", "kaldi")
             )

@@ -11,9 +11,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from bridge.api import open_writer
+from bridge.api import open_writer, read_matrices
 from bridge.kaldi import programs
+from bridge.kaldi.objects import open_object
 from bridge.kaldi.text import write_lines
+from bridge.kaldi.transition_model import TransitionModel
 
 BRIDGE = (sys.executable, "-P", "-m", "bridge")
 DIM, IVECTOR_DIM, PERIOD, PDFS = 40, 100, 10, 6016
@@ -156,6 +158,20 @@ def tdnn_lstm(name: str) -> float:
         x = c.relu(c.linear(c.relu(c.linear(x, 512, 1024, (-3, 0, 3)), 1024), 1024, 1024, (-3, 0, 3)), 1024)
         x = c.lstm(x, 1024, 1024, 256)
     return c.write(name, f"Offset({c.linear(x, 512, PDFS)}, 5)")
+
+
+def gmm(name: str, transitions: str, features: str, alignments: str, gaussians: int) -> None:
+    """Mixtures for a transition model, around each pdf's mean and with the variance of all the frames."""
+    frames = np.concatenate([matrix for _, matrix in read_matrices(features)])
+    head = programs.run(["copy-transition-model", "--binary=false", transitions, "-"])
+    with open_object(transitions) as reader:
+        pdfs = TransitionModel.read(reader).pdf_count
+    means, precisions = (" ".join(map(str, row / frames.var(axis=0))) for row in (frames.mean(axis=0), 1))
+    flat = f"<DiagGMM> <WEIGHTS> [ 1 ] <MEANS_INVVARS> [ {means} ] <INV_VARS> [ {precisions} ] </DiagGMM>"
+    write_lines(Path("flat"), [head, f"<DIMENSION> {frames.shape[1]} <NUMPDFS> {pdfs}", *[flat] * pdfs])
+    programs.run(["gmm-acc-stats-ali", "flat", features, alignments, "counts"])
+    options = ["--update-flags=mw", "--min-gaussian-occupancy=0", "--min-count=0", "--perturb-factor=0.1"]
+    programs.run(["gmm-est", *options, f"--mix-up={gaussians}", "flat", "counts", name])
 
 
 def rnnlm(name: str, dim: int) -> None:

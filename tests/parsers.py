@@ -17,8 +17,15 @@ from bridge.engine.local_model import LocalModel
 from bridge.graph.files import LookaheadFiles, load_graph, load_lookahead
 from bridge.importer.convert import convert
 from bridge.kaldi.objects import open_object
+from bridge.kaldi.readers import read_objects
 from bridge.kaldi.transition_model import TransitionModel
-from bridge.lattice.determinize import determinize
+from bridge.lattice.best_words import best_words
+from bridge.lattice.consensus import consensus_words
+from bridge.lattice.determinize import determinize, with_one_path_each
+from bridge.lattice.reader import read_lattice
+from bridge.lattice.writer import lattice_bytes
+from bridge.lm.rescoring import Rescorer
+from bridge.model.folder import Rescoring
 from bridge.model.input_file import InputFile
 from bridge.model.source import open_source
 from bridge.rpc import codec
@@ -187,6 +194,37 @@ def graphs():
     return load
 
 
+LATTICE_FILES = ["compact", "states", "text", "G.fst", "G.carpa"]
+
+
+def lattices():
+    """Gives the function for a table of lattices or a language model, which are also rescored and scored."""
+    Path("text").write_text("u\n0 1 1 1,2,3_4\n0 1 2 1,2,3_5\n0 2 0 1,1,1_1_1\n1 2 1 0,1,7\n1\n2 1,0,\n\n")
+    Path("lm").write_text(
+        "\\data\\\nngram 1=4\nngram 2=2\nngram 3=1\n\n\\1-grams:\n-1 1 -1\n-1 2\n-1 3 -1\n-1 4\n\n"
+        "\\2-grams:\n-1 3 1 -1\n-1 1 4\n\n\\3-grams:\n-1 3 1 1\n\n\\end\\\n"
+    )
+    compile_graph("0 1 0 0 1\n0 1 1 1\n1 1 1 1\n1 0 2 2 3\n1\n", "G.fst")
+    fst_shell(
+        """lattice-copy ark:text ark:compact; lattice-copy --write-compact=false ark:text ark:states
+        arpa-to-const-arpa --bos-symbol=3 --eos-symbol=4 lm G.carpa"""
+    )
+
+    def rescore():
+        rescorer = Rescorer(Rescoring(Path("G.fst"), Path("G.carpa"), ()))
+        for name in LATTICE_FILES[:3]:
+            for _, lattice in read_objects(f"ark:{name}", read_lattice):
+                lattice_bytes(rescored := rescorer.rescore(with_one_path_each(lattice, -1)))
+                if best_words(rescored, np.ones((2, 2), np.float32)):
+                    consensus_words(rescored)
+
+    def load(data):
+        with replaced(LATTICE_FILES, data):
+            return errors_of(rescore)
+
+    return load
+
+
 def folders():
     """Gives the function for a published model's configs, word lists and i-vector extractor, which are also used."""
     folder, audio = vosk_layout(flat_layout("flat"), "vosk"), samples(WAVS[0])[2000:5000]
@@ -237,6 +275,7 @@ TARGETS = {
     "models": lambda: model,
     "requests": requests,
     "graphs": graphs,
+    "lattices": lattices,
     "folders": folders,
     "audio": audio,
 }

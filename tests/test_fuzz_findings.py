@@ -60,3 +60,10 @@ def test_the_fuzzers_seeds_of_graphs_and_audio_are_taken():
     call = parsers.audio()
     assert [call(seed) for seed in parsers.sample_audio()] == [[]] * 6
     assert len(call(b"")) == 1
+
+
+def test_the_fuzzers_seeds_of_lattices_and_language_models_are_taken():
+    load = parsers.lattices()
+    for name, seed in zip(parsers.LATTICE_FILES, parsers.originals(parsers.LATTICE_FILES), strict=True):
+        assert load(seed) == []
+        assert name == "text" or load(seed[: len(seed) // 2])[0].startswith(f"{name}: ")

@@ -1,7 +1,7 @@
 """`kaldi-bridge latgen-faster-mapped`, also under its -parallel name."""
 
 from bridge.dropin.fallback import parse_or_hand_over
-from bridge.dropin.latgen_faster_mapped import latgen_faster_mapped
+from bridge.dropin.latgen_faster import latgen_faster
 from bridge.dropin.options import DecoderOptions
 from bridge.kaldi.streams import reserve_stdout
 
@@ -15,4 +15,4 @@ e.g.: latgen-faster-mapped --acoustic-scale=0.1 final.mdl HCLG.fst ark:scores.ar
 def run(argv: list[str]) -> None:
     reserve_stdout()
     args, files = parse_or_hand_over(DecoderOptions, USAGE, argv, range(4, 7))
-    latgen_faster_mapped(args, *files)
+    latgen_faster(args, *files, is_gmm=False)

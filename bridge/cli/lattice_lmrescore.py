@@ -1,7 +1,7 @@
 """`kaldi-bridge lattice-lmrescore`, also under its -const-arpa name."""
 
 from bridge.dropin.fallback import parse_or_hand_over
-from bridge.dropin.lattice_lmrescore import RescoreOptions, lattice_lmrescore
+from bridge.dropin.lattice_programs import RescoreOptions, lattice_lmrescore
 from bridge.kaldi.streams import reserve_stdout
 
 USAGE = """Add a language model's costs to lattices. The model is an FST, or for -const-arpa a const ARPA file.

@@ -24,6 +24,9 @@ COMMANDS = {
     "nnet3-compute": ("nnet3_compute", "Kaldi's nnet3-compute, for nnet3 and ONNX models"),
     "nnet3-latgen-faster": ("nnet3_latgen_faster", "Kaldi's nnet3-latgen-faster, likewise"),
     "latgen-faster-mapped": ("latgen_faster_mapped", "Kaldi's latgen-faster-mapped, with a faster search"),
+    "gmm-latgen-faster": ("gmm_latgen_faster", "Kaldi's gmm-latgen-faster, likewise"),
+    "nnet3-align-compiled": ("nnet3_align_compiled", "Kaldi's nnet3-align-compiled, likewise"),
+    "lattice-determinize-non-compact": ("lattice_determinize", "Kaldi's lattice-determinize-non-compact"),
     "lattice-lmrescore": ("lattice_lmrescore", "Kaldi's lattice-lmrescore, and lattice-lmrescore-const-arpa"),
     "env": ("env", "print the shell lines that put Kaldi's program names first on PATH"),
     "serve": ("serve", "hold models and run them for any number of jobs"),
@@ -38,9 +41,10 @@ COMMANDS = {
 }
 # The commands that only `decode` runs, and their modules.
 _JOB_COMMANDS = {"decode-job": "decode_job", "rescore-job": "rescore_job"}
-_KALDI_NAMES = ("nnet-forward", "nnet3-compute", "nnet3-latgen-faster", "latgen-faster-mapped", "lattice-lmrescore")
+_KALDI_NAMES = [name for name, (_, summary) in COMMANDS.items() if summary.startswith("Kaldi's")]
 _UNWIND_SECONDS = 20
 ALIASES = {
+    "gmm-latgen-faster-parallel": "gmm-latgen-faster",
     "latgen-faster-mapped-parallel": "latgen-faster-mapped",
     "lattice-lmrescore-const-arpa": "lattice-lmrescore",
     "nnet3-compute-batch": "nnet3-compute",
@@ -114,7 +118,7 @@ def _unwind(number: int, _: object) -> NoReturn:
 
 
 def _usage() -> str:
-    commands = "\n".join(f"  {name:<22}{summary}" for name, (_, summary) in COMMANDS.items())
+    commands = "\n".join(f"  {name:<21} {summary}" for name, (_, summary) in COMMANDS.items())
     return (
         f"usage: kaldi-bridge COMMAND [--help]\n\n{commands}\n\n"
         "examples:\n  kaldi-bridge transcribe --model vosk-model-br-0.8 talk.mp3 --format srt\n"

@@ -1,21 +1,22 @@
 """What nnet3-latgen-faster does."""
 
 from collections import deque
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 
-from bridge.dropin.decoder import look_up
+from bridge.dropin.decoder import Decoder, look_up
 from bridge.dropin.decoder_choice import open_composing_decoder, open_decoder
 from bridge.dropin.guard import guard_inputs
 from bridge.dropin.ivectors import with_ivectors
 from bridge.dropin.network import open_forwarder
-from bridge.dropin.options import LatgenOptions
+from bridge.dropin.options import LatgenOptions, Nnet3SearchOptions
 from bridge.dropin.tables import read_inputs, write_outputs
 from bridge.errors import InputError
 from bridge.forward.request import Output, Utterance
 from bridge.model.input_file import InputFile
 from bridge.model.priors import read_log_priors
 from bridge.model.source import open_source
+from bridge.overwrites import OutputGuard
 
 
 def nnet3_latgen_faster(
@@ -29,6 +30,24 @@ def nnet3_latgen_faster(
     guard = guard_inputs(outputs, model, rspecifier, args, *graph)
     if args.threads == 1:  # the job has been given as many cores as it has decoding threads
         args.threads = max(args.num_threads, 1)
+
+    def open_search(transitions: InputFile) -> AbstractContextManager[Decoder]:
+        if len(graph) == 1:
+            return open_decoder(args, transitions, graph[0], outputs)
+        return open_composing_decoder(argv, args, transitions, graph, outputs)
+
+    search_network(argv, args, model, rspecifier, guard, open_search)
+
+
+def search_network(
+    argv: Sequence[str],
+    args: Nnet3SearchOptions,
+    model: str,
+    rspecifier: str,
+    guard: OutputGuard,
+    open_search: Callable[[InputFile], AbstractContextManager[Decoder]],
+) -> None:
+    """Give each utterance's scores to the decoder that `open_search` makes for the transition model."""
     with ExitStack() as stack:
         source = stack.enter_context(open_source(model, args.feature_transform))
         if not args.transition_model and not source.network.has_transition_model:
@@ -42,10 +61,7 @@ def nnet3_latgen_faster(
         )
         forwarder = stack.enter_context(open_forwarder(argv, args, source, options, guard))
         transitions = InputFile(args.transition_model, stack) if args.transition_model else source.network
-        if len(graph) == 1:
-            decoder = stack.enter_context(open_decoder(args, transitions, graph[0], outputs))
-        else:
-            decoder = stack.enter_context(open_composing_decoder(argv, args, transitions, graph, outputs))
+        decoder = stack.enter_context(open_search(transitions))
         if decoder.keys is None:
             inputs = read_inputs(rspecifier, args, forwarder, guard)
         elif forwarder.sample_rate:

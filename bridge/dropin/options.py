@@ -112,13 +112,19 @@ class DecoderOptions(SearchOptions, StandardOptions):
 
 
 @dataclass
-class LatgenOptions(Nnet3Options, DecoderOptions):
-    """The options of nnet3-latgen-faster."""
+class Nnet3SearchOptions(Nnet3Options):
+    """The options of every command that searches a network's scores."""
 
-    use_gpu: str = option("no", USE_GPU_HELP, ours=True)
     transition_model: str = option("", "A .mdl file; needed if the model is not one", ours=True)
     feature_transform: str = option("", "As for nnet-forward", ours=True)
     class_frame_counts: str = option("", "As for nnet-forward", ours=True)
+
+
+@dataclass
+class LatgenOptions(Nnet3SearchOptions, DecoderOptions):
+    """The options of nnet3-latgen-faster."""
+
+    use_gpu: str = option("no", USE_GPU_HELP, ours=True)
 
 
 @dataclass

@@ -14,6 +14,7 @@ from bridge.features.ivector_loops import Posteriors, Projections, Solver, Stati
 from bridge.features.options import CmvnOptions, IvectorOptions, SpliceOptions
 from bridge.frames.context import ContextWindow
 from bridge.kaldi.cmvn import read_cmvn_stats
+from bridge.kaldi.gmm import read_mixture
 from bridge.kaldi.objects import checked_parameters, open_object
 from bridge.kaldi.options import config_words, parse_arguments, read_config
 
@@ -151,22 +152,8 @@ def _weighted(posteriors: Posteriors, frame_weights: Array) -> Posteriors:
 def _read_ubm(path: Path) -> tuple[Array, Array]:
     """[2 D, G] and [G]: a frame and its squares, times the first and plus the second, are its log-likelihoods."""
     with open_object(path) as reader:
-        reader.expect("<DiagGMM>")
-        if reader.token() == "<GCONSTS>":
-            reader.array(1)
-            reader.expect("<WEIGHTS>")
-        weights = checked_parameters(reader.array(1))
-        reader.expect("<MEANS_INVVARS>")
-        scaled_means = checked_parameters(reader.array(2))
-        reader.expect("<INV_VARS>")
-        precisions = checked_parameters(reader.array(2))
-        if scaled_means.shape != precisions.shape or len(weights) != len(precisions) or not (precisions > 0).all():
-            raise InputError("it is damaged: expected a weight, a mean and a positive variance for each Gaussian")
-        checked_parameters(scaled_means / precisions)
-    constants = (
-        np.log(np.maximum(weights, 1e-300)) + (np.log(precisions) - scaled_means**2 / precisions).sum(axis=1) / 2
-    )
-    return np.vstack([scaled_means.T, -precisions.T / 2]).astype(float32, order="C"), constants.astype(float32)
+        weights, constants = read_mixture(reader)
+    return weights.T.astype(float32, order="C"), constants.astype(float32)
 
 
 def _read_extractor(path: Path) -> tuple[Projections, float]:

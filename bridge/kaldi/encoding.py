@@ -67,6 +67,11 @@ def encode_rows(shape: tuple[int, int], blocks: Iterable[Array], *, binary: bool
     return Encoded(head, (block.data.cast("B") for block in blocks), 1)
 
 
+def encode_real(value: float, *, binary: bool) -> Encoded:
+    """A table's single float32, such as an utterance's score."""
+    return Encoded(b"\0B", [struct.pack("<bf", 4, value)], 1) if binary else Encoded(b"", [b"%.7g \n" % value], 0)
+
+
 def encode_integers(values: Array, *, binary: bool) -> Encoded:
     """A table's vector of integers, such as words or an alignment. In text, Kaldi takes any part for the whole."""
     if not binary:

@@ -15,18 +15,31 @@ Hmm = list[list[int]]
 
 @dataclass(frozen=True, eq=False)
 class TransitionModel:
-    """A transition model, as arrays of int32 indexed by transition-id. Index 0 stands for epsilon."""
+    """A transition model, as arrays indexed by transition-id. Index 0 stands for epsilon."""
 
     pdfs: Array
     entered_phones: Array
     """The phone, for a transition that leaves its first state; else 0."""
     has_loop_pdfs: bool
     """Whether self-loops have pdfs of their own, as in a chain model."""
+    log_probs: Array
+    """float32."""
+    self_loops: Array
+    """The transition-id that stays in the same state of the HMM, which may be this one; 0 if none does."""
 
     @property
     def pdf_count(self) -> int:
         """The columns that scores must have."""
         return int(self.pdfs.max()) + 1
+
+    def costs(self, transition_scale: float, self_loop_scale: float) -> Array:
+        """What each transition-id adds to a training graph. The choice to stay in a state or not has its own scale."""
+        is_loop = self.self_loops == np.arange(len(self.pdfs))
+        with np.errstate(all="ignore"):  # a graph with a weight that is not a number is refused
+            staying = np.where(self.self_loops, np.exp(self.log_probs[self.self_loops], dtype=float), 0)
+            leaving = np.log(np.maximum(1 - staying, 1e-10))
+            onward = self_loop_scale * leaving + transition_scale * (self.log_probs - leaving)
+            return np.append(0, -np.where(is_loop, self_loop_scale * self.log_probs, onward)[1:])
 
     @classmethod
     def read(cls, reader: ObjectReader) -> Self:
@@ -36,7 +49,7 @@ class TransitionModel:
         hmms = _binary_topology(reader) if reader.binary else _text_topology(reader)
         if (form := reader.token()) not in ("<Triples>", "<Tuples>"):
             raise InputError(f"expected <Triples> or <Tuples>, found {form[:40]!r}")
-        pdfs, phones = [0], [0]
+        pdfs, phones, loops = [0], [0], [0]
         width = 4 if form == "<Tuples>" else 3
         for phone, state, forward_pdf, *rest in (
             reader.many_integers(width * reader.integer()).reshape(-1, width).tolist()
@@ -44,13 +57,15 @@ class TransitionModel:
             loop_pdf = rest[0] if rest else forward_pdf
             if not 0 <= state < len(hmms.get(phone, ())) or min(forward_pdf, loop_pdf) < 0:
                 raise InputError(f"its transition model is damaged at state {state} of phone {phone}")
-            pdfs += [loop_pdf if target == state else forward_pdf for target in hmms[phone][state]]
-            phones += [phone if state == 0 and target != state else 0 for target in hmms[phone][state]]
+            targets = hmms[phone][state]
+            loops += [len(pdfs) + targets.index(state) if state in targets else 0] * len(targets)
+            pdfs += [loop_pdf if target == state else forward_pdf for target in targets]
+            phones += [phone if state == 0 and target != state else 0 for target in targets]
         reader.expect(form.replace("<", "</"))
         reader.expect("<LogProbs>")
-        if (count := len(reader.array(1))) != len(pdfs):
+        if (count := len(log_probs := reader.array(1))) != len(pdfs):
             raise InputError(f"its transition model has {len(pdfs) - 1} transitions, but {count - 1} probabilities")
-        return cls(np.array(pdfs, np.int32), np.array(phones, np.int32), form == "<Tuples>")
+        return cls(np.array(pdfs, np.int32), np.array(phones, np.int32), form == "<Tuples>", log_probs, np.array(loops))
 
 
 def _binary_topology(reader: ObjectReader) -> dict[int, Hmm]:

@@ -20,6 +20,7 @@ from bridge.lattice.minimize import minimize
 from bridge.lattice.options import DeterminizeOptions
 from bridge.lattice.subset_construction import Outcome, Tables, build_subsets
 
+NO_BEAM = sys.float_info.max
 _NARROWING = 0.85
 # At this beam little but the best path is left, and that is kept whatever memory it takes.
 _NARROWEST_BEAM = 0.05
@@ -43,11 +44,16 @@ def determinize(lattice: Lattice, transitions: TransitionModel, options: Determi
         labels[has_string] = EPSILON
         lattice = split_arcs(lattice, has_string * np.int32(FINAL))
     if options.word_determinize:
-        lattice, beam = _within_budget(lattice, beam, len(transitions.pdfs), options)
-        if options.minimize:
-            lattice = minimize(lattice)
-        return lattice, beam
+        return determinize_words(lattice, beam, options, len(transitions.pdfs))
     return join_chains(lattice), beam
+
+
+def determinize_words(
+    lattice: Lattice, beam: float, options: DeterminizeOptions, transition_ids: int = sys.maxsize
+) -> tuple[Lattice, float]:
+    """The second pass of `determinize`, within `beam`. It takes less memory if there are few `transition_ids`."""
+    lattice, beam = _within_budget(lattice, beam, transition_ids, options)
+    return minimize(lattice) if options.minimize else lattice, beam
 
 
 def with_one_path_each(lattice: Lattice, graph_scale: float) -> Lattice:
@@ -58,7 +64,7 @@ def with_one_path_each(lattice: Lattice, graph_scale: float) -> Lattice:
     if not len((lattice := connect(lattice)).arcs):
         return lattice
     lattice.arcs["graph"] *= graph_scale
-    lattice, _ = _within_budget(lattice, sys.float_info.max, sys.maxsize, DeterminizeOptions(max_mem=0))
+    lattice, _ = determinize_words(lattice, NO_BEAM, DeterminizeOptions(max_mem=0))
     lattice.arcs["graph"] /= graph_scale
     return lattice
 
@@ -90,7 +96,7 @@ def _within_budget(
         if outcome == Outcome.TABLES_FULL and room < _MOST_ROOM:
             room *= 2
         elif beam > _NARROWEST_BEAM:
-            beam = min(beam, 1000) * _NARROWING
+            beam = min(beam, options.lattice_beam, 1000) * _NARROWING
             lattice = prune_lattice(lattice, beam)
         else:
             raise InputError("its lattice is too large to determinize: expected a shorter utterance")

@@ -1,5 +1,6 @@
 """Kaldi's recurrent language models: a network that predicts the next word's embedding."""
 
+import io
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -128,7 +129,7 @@ class Rnnlm:
 def _parse(reader: ObjectReader) -> memoryview:
     """Read word_feats.txt, whose lines are `WORD FEATURE VALUE FEATURE VALUE ...` for the words 0, 1, 2..."""
     rows: list[Array] = []
-    for number, line in numbered_lines(reader.stream):
+    for number, line in numbered_lines(io.BytesIO(reader.stream.read())):
         with error_context(f"line {number}"):
             problem = InputError(f"expected the word {len(rows)}, and then pairs of a feature and a value")
             try:

@@ -157,7 +157,7 @@ def test_bad_models_and_lattices_are_named_and_leave_the_old_output():
         ("-const-arpa", "cut", "G.carpa", r"cut: key u\d: the data is cut short"),
         ("-const-arpa", "out", "G.carpa", "out"),
         ("", "in", "cut.fst", "cut.fst: the data is cut short"),
-        ("", "in", "cycle", "utterance u0, with cycle: .* cycle of epsilon arcs"),
+        ("", "in", "cycle", "utterance u0: with cycle: .* cycle of epsilon arcs"),
     ):
         assert re.search(message, refused(f"lattice-lmrescore{program}", f"ark:{lattices}", model, "ark:out"))
         assert Path("out").read_text() == "old\n"
@@ -181,8 +181,8 @@ def test_a_damaged_const_arpa_is_refused_or_stays_within_its_arrays():
     assert 100 < errors < 400
 
 
-@pytest.mark.parametrize("options", ["", "--normalize-probs=true"])
-def test_a_recurrent_model_gives_kaldis_costs(options):
+@pytest.mark.parametrize(("options", "count"), [("", 60_000), ("--normalize-probs=true", 1500)])
+def test_a_recurrent_model_gives_kaldis_costs(options, count):
     """On sentences of up to three words, where no history has to stand for another."""
     write_lattices(rng := np.random.default_rng(0), 5)
     write_models(rng, 3)
@@ -191,7 +191,9 @@ def test_a_recurrent_model_gives_kaldis_costs(options):
     config += layer("hidden", "Tanh", "first", "dim=6")
     config += layer("last", "Affine", "Append(hidden, IfDefined(Offset(hidden, -2)))", "input-dim=12 output-dim=4")
     nnet3("final.raw", config + "output-node name=output input=last\n")
-    Path("features").write_text("".join(f"{word}\t0 0.1 {1 + word % 3} 1 {4 + word} 0.5\n" for word in range(9)))
+    Path("features").write_text(
+        "".join(f"{word}\t0 0.1 {1 + word % 3} 1 {4 + word % 9} 0.5\n" for word in range(count))
+    )
     Path("embedding").write_text("[\n" + "\n".join(" ".join(map(str, r)) for r in rng.normal(size=(13, 4))) + " ]\n")
     Path("symbols").write_text(f"--bos-symbol={BOS}\n--eos-symbol={EOS}\n--brk-symbol=8\n{options}\n")
     shell(

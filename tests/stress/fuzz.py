@@ -67,6 +67,8 @@ def seeds(target):
         for kind in ("const", "vector"):
             run("fstconvert", f"--fst_type={kind}", "G.fst", "m")
             yield from (bytes([number]) + Path("m").read_bytes() for number in (1, 2, 3))
+    if target == "lattices":
+        yield from parsers.originals(parsers.LATTICE_FILES)
     if target == "folders":
         yield from parsers.originals([f"vosk/{name}" for name in parsers.FOLDER_FILES])
     if target == "audio":
