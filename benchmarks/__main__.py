@@ -23,7 +23,7 @@ from bridge.kaldi.text import write_lines
 from bridge.model.cores import usable_cores
 
 DECODE_SUITES = ("decodes", "looped", "gmm", "denominators", "network", "search", "memory", "served", "hour")
-AUDIO_SUITES = ("transcripts", "beams", "reading", "features", "live")
+AUDIO_SUITES = ("transcripts", "beams", "online2", "reading", "features", "live")
 SIZE_SUITES = ("tiny", "mkgraph")
 SYSTEM_SUITES = (*AUDIO_SUITES, "composed", *DECODE_SUITES, "rescoring", "interfaces")
 SUITES = (*SYSTEM_SUITES, "networks", "serving", "transport", "scaling", "jobs", *SIZE_SUITES, "accuracy")

@@ -82,7 +82,7 @@ class Decodes:
     def decodes(self) -> Iterator[Row]:
         """From features to lattices."""
         for beams, target in ((_RECIPE, 5), (VOSK_BEAMS, 5), (_SMALL, 3)):
-            row = self._against_kaldi(
+            row = self.against_kaldi(
                 f"`nnet3-latgen-faster` at {_name(beams)}", self.decode(beams, self.features), target
             )
             oracle = " against ".join(f"{self._oracle_wer(side):.2f}" for side in ("ours", "kaldi"))
@@ -92,7 +92,7 @@ class Decodes:
         """The program of steps/nnet3/decode_looped.sh."""
         _, *arguments = self.decode(_RECIPE, self.features)
         command = ["nnet3-latgen-faster-looped", "--frames-per-chunk=50", *arguments]
-        yield self._against_kaldi(f"`{command[0]}` at {_name(_RECIPE)}", command, 7)
+        yield self.against_kaldi(f"`{command[0]}` at {_name(_RECIPE)}", command, 7)
 
     def gmm(self) -> Iterator[Row]:
         """With mixtures whose means are trained on the system's own alignments, at the beams of steps/decode.sh."""
@@ -103,7 +103,7 @@ class Decodes:
             workloads.gmm("gmm.mdl", self.files[0], "ark:few.ark", "ark:ali.ark", size)
             options = [*_options(VOSK_BEAMS), "--acoustic-scale=0.25"]
             command = ["gmm-latgen-faster", *options, "gmm.mdl", self.files[1], "ark:few.ark"]
-            yield self._against_kaldi(f"`gmm-latgen-faster` with {size:,} Gaussians", command, 3, acoustic_scale=0.25)
+            yield self.against_kaldi(f"`gmm-latgen-faster` with {size:,} Gaussians", command, 3, acoustic_scale=0.25)
 
     def denominators(self) -> Iterator[Row]:
         """The pipeline of steps/nnet3/make_denlats.sh, with the system's own graph."""
@@ -148,10 +148,10 @@ class Decodes:
         arguments = [*_options(_RECIPE), *self.files, "ark:scores.ark"]
         name = f"`latgen-faster-mapped` at {_name(_RECIPE)}"
         command = ["latgen-faster-mapped", "--determinize-lattice=false", *arguments]
-        yield self._against_kaldi(f"{name}, not determinised", command, 10)
+        yield self.against_kaldi(f"{name}, not determinised", command, 10)
         workloads.ctc_system("ctc", 600)
         ctc = ["latgen-faster-mapped", *_options(_RECIPE), "ctc/final.mdl", "ctc/HCLG.fst", "ark:ctc/scores.ark"]
-        yield self._against_kaldi(f"{name}, CTC graph", ctc, 5)
+        yield self.against_kaldi(f"{name}, CTC graph", ctc, 5)
         parallel = [*BRIDGE, "latgen-faster-mapped-parallel"]
         one, two = alternate(
             self.rounds, *([shlex.join([*parallel, f"--num-threads={n}", *arguments, f"ark:{n}.ark"])] for n in (1, 2))
@@ -205,8 +205,8 @@ class Decodes:
         details = f"{whole.seconds:.1f} against {alone.seconds:.1f} s"
         yield Row(name, whole.seconds / alone.seconds, 1.1 if is_gpu else None, details, is_cost=True)
 
-    def _against_kaldi(self, name: str, command: Sequence[str], target: float, acoustic_scale: float = 1) -> Row:
-        """Leaves the lattices in ours.ark and kaldi.ark."""
+    def against_kaldi(self, name: str, command: Sequence[str], target: float, acoustic_scale: float = 1) -> Row:
+        """Time a decoder and compare its best paths. It leaves the lattices in ours.ark and kaldi.ark."""
         ours, theirs = shlex.join([*BRIDGE, *command, "ark:ours.ark"]), shlex.join([*command, "ark:kaldi.ark"])
         return self._compared(name, ours, theirs, target, acoustic_scale)
 

@@ -18,6 +18,7 @@ import av
 import numpy as np
 import soundfile
 
+from benchmarks.decodes import Decodes
 from benchmarks.measuring import alternate, difference, measure, server
 from benchmarks.report import Row
 from benchmarks.suites import ROOT, costs
@@ -88,6 +89,22 @@ class Recognition:
             for peer, command in peers.items():
                 theirs = measure(command, cores=1)
                 yield Row(f"{name}, against {peer}", theirs.cpu_seconds / cost.cpu_seconds, None, costs(cost, theirs))
+
+    def online2(self) -> Iterator[Row]:
+        """The program of steps/online/nnet3/decode.sh at its beams, without dither, so that results can be compared."""
+        folder, config, extractor = self._front_end(self.system / "published")
+        write_lines(Path("ivector.conf"), extractor)
+        write_lines(Path("mfcc.conf"), [Path(config).read_text(), "--dither=0"])
+        silences = [p for p, kind in read_map(self.system / "published/word_boundary.int").items() if kind == "nonword"]
+        options = ["--mfcc-config=mfcc.conf", "--ivector-extraction-config=ivector.conf", "--frames-per-chunk=20"]
+        options += [f"--frame-subsampling-factor={folder.subsampling}", "--acoustic-scale=1", "--beam=15"]
+        options += ["--max-active=7000", "--lattice-beam=6"]
+        weighting = {"silence-phones": ":".join(silences), "silence-weight": 0.001, "max-state-duration": 40}
+        files = [str(folder.network), f"{folder.graph}/HCLG.fst", "ark:spk2utt", f"scp:{self.system}/data/wav.scp"]
+        for name, extra in (("", {}), (" with silence weighting", weighting)):
+            flags = [f"--ivector-silence-weighting.{key}={value}" for key, value in extra.items()]
+            command = ["online2-wav-nnet3-latgen-faster", *options, *flags, *files]
+            yield Decodes(self.system, "cpu", self.rounds).against_kaldi(f"`{command[0]}`{name}", command, 4)
 
     def reading(self) -> Iterator[Row]:
         """What decoding each kind of file takes of `transcribe`'s time, with all of the speech in one file."""

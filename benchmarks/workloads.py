@@ -179,7 +179,8 @@ def rnnlm(name: str, dim: int) -> None:
     c, x, inputs = _Config(has_ivector=False), "input", dim
     c.lines[0] = f"input-node name=input dim={dim}"
     for layer, offset in enumerate((-1, -3, -3)):
-        x = c.relu(c.linear(f"Append({x}, IfDefined(Offset({x}, {offset})))", 2 * inputs, dim), dim)
+        x = c.linear(f"Append({x}, IfDefined(Offset({x}, {offset})))", 2 * inputs, dim)
+        x = c.add("Normalize", c.add("RectifiedLinear", x, f"dim={dim}"), f"dim={dim}")
         x, inputs = (c.lstm(x, dim, dim, 256, delay=1), 512) if layer < 2 else (x, dim)
     c.write(name, c.add("NoOp", f"Scale(0.1, {c.linear(x, dim, dim)})", f"dim={dim}"))
 

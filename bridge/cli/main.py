@@ -24,6 +24,7 @@ COMMANDS = {
     "nnet3-compute": ("nnet3_compute", "Kaldi's nnet3-compute, for nnet3 and ONNX models"),
     "nnet3-latgen-faster": ("nnet3_latgen_faster", "Kaldi's nnet3-latgen-faster, likewise"),
     "latgen-faster-mapped": ("latgen_faster_mapped", "Kaldi's latgen-faster-mapped, with a faster search"),
+    "online2-wav-nnet3-latgen-faster": ("online2", "Kaldi's online decoder of recordings"),
     "gmm-latgen-faster": ("gmm_latgen_faster", "Kaldi's gmm-latgen-faster, likewise"),
     "nnet3-align-compiled": ("nnet3_align_compiled", "Kaldi's nnet3-align-compiled, likewise"),
     "lattice-determinize-non-compact": ("lattice_determinize", "Kaldi's lattice-determinize-non-compact"),

@@ -4,7 +4,7 @@ import logging
 import sys
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +25,7 @@ from bridge.kaldi.transition_model import TransitionModel
 from bridge.kaldi.writers import open_writer
 from bridge.lattice.writer import encode_lattice
 from bridge.model.input_file import InputFile
-from bridge.search.beam_search import BestPath
+from bridge.search.beam_search import BeamSearch, BestPath
 from bridge.search.pool import SearchPool
 
 log = logging.getLogger(__name__)
@@ -42,19 +42,21 @@ class _Result:
 @contextmanager
 def open_bridge_decoder(
     options: DecoderOptions, model: InputFile, graphs: InputFile | LookaheadFiles | str, outputs: Sequence[str]
-) -> Iterator[Decoder]:
+) -> Iterator["BridgeDecoder"]:
     """Open our decoder.
 
     `graphs` is one graph, whole or with lookahead, or the rspecifier of a table. No output is opened until the other
     inputs are read.
     """
     with ExitStack() as stack:
-        decoder = _BridgeDecoder(options, model, graphs, outputs, stack)
+        decoder = BridgeDecoder(options, model, graphs, outputs, stack)
         yield decoder
         decoder.finish()
 
 
-class _BridgeDecoder(Decoder):
+class BridgeDecoder(Decoder):
+    """Searches utterances side by side, and writes their results in order."""
+
     def __init__(
         self,
         options: DecoderOptions,
@@ -65,22 +67,22 @@ class _BridgeDecoder(Decoder):
     ) -> None:
         self._options = options
         with model.reading_kaldi() as reader:
-            self._transitions = TransitionModel.read(reader)
+            self.transitions = TransitionModel.read(reader)
         self._graphs: deque[Graph | LookaheadGraph] = deque()
         self.keys = None
         if isinstance(graphs, str):
             self._graphs_name, self.keys = graphs, self._read_keys(graphs)
         elif isinstance(graphs, LookaheadFiles):
             self._graphs_name = f"{graphs.lexicon.name} and {graphs.grammar.name}"
-            self._graphs.append(load_lookahead(graphs, self._transitions)[0])
+            self._graphs.append(load_lookahead(graphs, self.transitions)[0])
         else:
             self._graphs_name = graphs.name
-            self._graphs.append(load_graph(graphs, self._transitions).graph)
+            self._graphs.append(load_graph(graphs, self.transitions).graph)
         self._symbols = Symbols.read(Path(options.word_symbol_table)) if options.word_symbol_table else None
         self._write_lattice = stack.enter_context(open_writer(outputs[0]))
         self._path_writers = [stack.enter_context(open_writer(output)) if output else None for output in outputs[1:]]
         self._workers = stack.enter_context(OrderedWorkers(options.num_threads, options.num_threads_total, self._write))
-        self._searches = SearchPool(self._transitions, options)
+        self._searches = SearchPool(self.transitions, options)
         self._start = time.monotonic()
         self._done = self._failed = self._frames = 0
         self._log_likelihood = 0.0
@@ -88,6 +90,11 @@ class _BridgeDecoder(Decoder):
     def decode(self, key: str, shape: tuple[int, int], blocks: Iterable[Array]) -> None:
         graph = self._next_graph()
         self._workers.submit(lambda scores: self._search(key, graph, scores), blocks)
+
+    def drive(self, key: str, advance: Callable[[BeamSearch], None]) -> None:
+        """Decode one utterance on this thread, for a caller that must see the search in order to `advance` it."""
+        self._workers.wait()
+        self._write(self._search(key, self._next_graph(), (), advance))
 
     def skip(self, key: str) -> None:
         self._next_graph()
@@ -105,19 +112,25 @@ class _BridgeDecoder(Decoder):
             raise InputError("expected at least one utterance that can be decoded")
 
     def _read_keys(self, rspecifier: str) -> Iterator[str]:
-        for key, graph in read_graphs(rspecifier, self._transitions):
+        for key, graph in read_graphs(rspecifier, self.transitions):
             self._graphs.append(graph)
             yield key
 
     def _next_graph(self) -> Graph | LookaheadGraph:
         return self._graphs[0] if self.keys is None else self._graphs.popleft()
 
-    def _search(self, key: str, graph: Graph | LookaheadGraph, blocks: Iterable[Array]) -> _Result:
+    def _search(
+        self,
+        key: str,
+        graph: Graph | LookaheadGraph,
+        blocks: Iterable[Array],
+        advance: Callable[[BeamSearch], None] = lambda _: None,
+    ) -> _Result:
         """Search one utterance and encode its lattice. It runs on a worker's thread."""
         options, warnings = self._options, []
         subject = f"utterance {key}, with {self._graphs_name}"
         with error_context(subject):
-            search = self._searches.start(graph)
+            advance(search := self._searches.start(graph))
         try:
             for block in blocks:
                 with error_context(subject):

@@ -1,7 +1,7 @@
 """The options of the commands that stand in for Kaldi's programs."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from bridge.errors import InputError
 from bridge.forward.request import Options
@@ -62,7 +62,7 @@ class NnetForwardOptions(NetworkOptions):
 class Nnet3Options(NetworkOptions):
     """The options that nnet3-compute and nnet3-latgen-faster share."""
 
-    IGNORED = (
+    IGNORED: ClassVar[tuple[str, ...]] = (
         *("optimization.*", "computation.debug", "debug-computation", "cuda-*"),
         *("minibatch-size", "edge-minibatch-size", "partial-minibatch-factor", "ensure-exact-final-context"),
     )

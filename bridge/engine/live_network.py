@@ -42,9 +42,11 @@ class _Step(Piece):
 class CarriedNetwork:
     """An nnet3 network that carries its state, and gives the scores of Kaldi's looped decoder."""
 
-    def __init__(self, model: LocalModel, options: Options, subsampling: int) -> None:
+    def __init__(
+        self, model: LocalModel, options: Options, subsampling: int, least_frames: int = _LEAST_STEP_FRAMES
+    ) -> None:
         self._engine, self._description, self.subsampling = model.engine, model.description, subsampling
-        content, self.layout = prepare_stream(model.source, subsampling, _LEAST_STEP_FRAMES, self._engine.precision)
+        content, self.layout = prepare_stream(model.source, subsampling, least_frames, self._engine.precision)
         self.step_frames = self.layout.step_frames
         # A step is too small to share among threads.
         self._runners = self._engine.place(model.name, content, self._warm_up, threads=1)

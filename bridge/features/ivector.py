@@ -1,5 +1,6 @@
 """Online i-vectors, as ivector-extract-online2 gives them, and one for a whole utterance."""
 
+import copy
 from pathlib import Path
 
 import numpy as np
@@ -77,9 +78,7 @@ class SpeakerIvectors:
     def __init__(self, extractor: IvectorExtractor) -> None:
         self._extractor = extractor
         self._cmvn = OnlineCmvn(extractor.cmvn, extractor.global_stats, extractor.options.max_remembered_frames)
-        self._stats = Statistics(
-            np.zeros(1), np.zeros(extractor.dim), np.zeros(extractor.projections.quadratic.shape[1])
-        )
+        self._stats = _no_statistics(extractor)
 
     def posteriors(self, features: Array) -> Posteriors:
         """Begin the next utterance. Columns beyond the extractor's, which are pitch, are left out."""
@@ -101,19 +100,84 @@ class SpeakerIvectors:
         self, posteriors: Posteriors, ends: Array, steps: int, *, remember: bool, guess: Array | None = None
     ) -> Array:
         """The i-vector after each of `ends`. With no `steps` there are only statistics to gather."""
+        ivectors, stats = self._gather(
+            posteriors, ends, steps, Statistics(*(array.copy() for array in self._stats)), guess
+        )
+        if remember:
+            self._stats = stats
+            self._forget()
+        return ivectors
+
+    def _gather(
+        self, posteriors: Posteriors, ends: Array, steps: int, stats: Statistics, guess: Array | None = None
+    ) -> tuple[Array, Statistics]:
+        """Like `_estimate`, but it adds to the given `stats`, and returns them too."""
         extractor, options = self._extractor, self._extractor.options
         gaussians, dim, size = extractor.projections.linear.shape
-        stats = Statistics(*(array.copy() for array in self._stats))
         solver = Solver(extractor.prior_offset, options.max_count, steps, np.empty((size, size)), np.zeros((4, size)))
         solver.vectors[0] = 0 if guess is None else guess[0]
         solver.vectors[0, 0] += extractor.prior_offset
         ivectors, sums = np.empty((len(ends) if steps else 0, size), float32), np.zeros((gaussians, dim + 1), float32)
         estimate(posteriors, ends, extractor.projections, sums, stats, solver, ivectors)
-        if remember:
-            limit = options.max_remembered_frames * options.posterior_scale
-            scale = limit / stats.frames[0] if stats.frames[0] > limit else 1.0
-            self._stats = Statistics(*(array * scale for array in stats))
-        return ivectors
+        return ivectors, stats
+
+    def _forget(self) -> None:
+        """Scale the statistics down to what a speaker's earlier utterances may count for."""
+        limit = self._extractor.options.max_remembered_frames * self._extractor.options.posterior_scale
+        if (frames := self._stats.frames[0]) > limit:
+            self._stats = Statistics(*(array * (limit / frames) for array in self._stats))
+
+
+class ChunkedIvectors(SpeakerIvectors):
+    """A speaker's i-vectors in Kaldi's online decoder, which estimates one whenever the network takes a step."""
+
+    def __init__(self, extractor: IvectorExtractor) -> None:
+        super().__init__(extractor)
+        self.dim = extractor.dim
+        self.begin(np.empty((0, extractor.input_dim), float32))
+
+    def begin(self, features: Array) -> None:
+        """Start the next utterance. Either `after` must follow, or `reweigh` any number of times and then `end`."""
+        self._features, self._earlier_cmvn = features, copy.deepcopy(self._cmvn)
+        self._posteriors, self._weights, self._ivector = (
+            self.posteriors(features),
+            np.empty(0),
+            np.zeros((1, self.dim), float32),
+        )
+
+    def after(self, ends: Array) -> Array:
+        """The i-vector that knows each of those rising numbers of frames. All up to the last are remembered."""
+        distinct, places = np.unique(np.append(0, ends), return_inverse=True)
+        found = self._estimate(self._posteriors, distinct[1:].copy(), _ONLINE_STEPS, remember=True)
+        return np.asarray(np.vstack([self._ivector, found])[places[1:]])
+
+    def reweigh(self, weights: Array) -> Array:
+        """[1, I]: the i-vector that knows the first frames, with these `weights` in place of any that they had."""
+        if len(weights) > len(self._weights):
+            changes = weights - np.pad(self._weights, (0, len(weights) - len(self._weights)))
+            for sign in (1, -1):
+                self._add(np.flatnonzero(sign * changes > 0), abs(changes), sign)
+            nothing = Posteriors(*(array[:0] for array in self._posteriors))
+            self._ivector = self._estimate(nothing, np.array([0]), _ONLINE_STEPS, remember=False, guess=self._ivector)
+            self._weights = weights
+        return self._ivector
+
+    def end(self, frames: int) -> None:
+        """End an utterance after that many of its frames."""
+        self._cmvn = self._earlier_cmvn
+        self._cmvn.apply(self._features[:frames])
+        self._forget()
+
+    def _add(self, frames: Array, weights: Array, sign: int) -> None:
+        """Add some frames to the statistics, or take them away. As in Kaldi, a lighter frame has fewer Gaussians."""
+        chosen, options = Posteriors(*(array[frames] for array in self._posteriors)), self._extractor.options
+        shares = chosen.weights / options.posterior_scale
+        shares[:, 1:] *= shares[:, 1:] >= np.minimum(options.min_post / weights[frames], 0.99)[:, None]
+        shares *= (options.posterior_scale * weights[frames] / shares.sum(axis=1))[:, None]
+        found = self._gather(
+            chosen._replace(weights=shares), np.array([len(frames)]), 0, _no_statistics(self._extractor)
+        )[1]
+        self._stats = Statistics(*(old + sign * new for old, new in zip(self._stats, found, strict=True)))
 
 
 class LiveIvectors(SpeakerIvectors):
@@ -143,6 +207,10 @@ class LiveIvectors(SpeakerIvectors):
         settled = Posteriors(*(array[:count] for array in self._unsettled))
         self._unsettled = Posteriors(*(array[count:] for array in self._unsettled))
         self._estimate(_weighted(settled, frame_weights[:count]), np.array([count]), 0, remember=True)
+
+
+def _no_statistics(extractor: IvectorExtractor) -> Statistics:
+    return Statistics(np.zeros(1), np.zeros(extractor.dim), np.zeros(extractor.projections.quadratic.shape[1]))
 
 
 def _weighted(posteriors: Posteriors, frame_weights: Array) -> Posteriors:

@@ -87,7 +87,7 @@ class SpliceOptions(StandardOptions):
 class IvectorOptions(StandardOptions):
     """The options of ivector-extract-online2."""
 
-    IGNORED = ("use-most-recent-ivector", "greedy-ivector-extractor")
+    IGNORED = ("greedy-ivector-extractor",)
 
     splice_config: str = option("", "The options of splicing")
     cmvn_config: str = option("", "The options of online CMVN")
@@ -101,4 +101,5 @@ class IvectorOptions(StandardOptions):
     posterior_scale: float = option(0.1, "What a frame counts for")
     max_count: float = option(0.0, "If not 0, the count beyond which the prior grows with the data")
     max_remembered_frames: float = option(1000.0, "What a speaker's earlier utterances count for, at most")
+    use_most_recent_ivector: bool = option(True, "In the online decoder, it changes not only once a period")
     online_cmvn_iextractor: bool = option(False, "The statistics, and not only the posteriors, use normalised frames")

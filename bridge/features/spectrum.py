@@ -68,6 +68,11 @@ class KaldiSpectrum:
             features -= features.mean(axis=0, dtype=float).astype(float32)
         return features
 
+    def whole_frames(self, samples: Array) -> Array:
+        """How many frames lie wholly within each of those numbers of samples, when more samples are to come."""
+        first_end = self.length if self._options.snip_edges else self.shift // 2 - self.length // 2 + self.length
+        return np.asarray(np.maximum((samples - first_end) // self.shift + 1, 0))
+
     def _frames(self, samples: Array) -> Array:
         """[frames, length]: a view of the samples, which are mirrored at the edges unless those are snipped."""
         length, shift = self.length, self.shift

@@ -18,6 +18,7 @@ class TransitionModel:
     """A transition model, as arrays indexed by transition-id. Index 0 stands for epsilon."""
 
     pdfs: Array
+    phones: Array
     entered_phones: Array
     """The phone, for a transition that leaves its first state; else 0."""
     has_loop_pdfs: bool
@@ -49,7 +50,7 @@ class TransitionModel:
         hmms = _binary_topology(reader) if reader.binary else _text_topology(reader)
         if (form := reader.token()) not in ("<Triples>", "<Tuples>"):
             raise InputError(f"expected <Triples> or <Tuples>, found {form[:40]!r}")
-        pdfs, phones, loops = [0], [0], [0]
+        pdfs, phones, entered, loops = [0], [0], [0], [0]
         width = 4 if form == "<Tuples>" else 3
         for phone, state, forward_pdf, *rest in (
             reader.many_integers(width * reader.integer()).reshape(-1, width).tolist()
@@ -60,12 +61,14 @@ class TransitionModel:
             targets = hmms[phone][state]
             loops += [len(pdfs) + targets.index(state) if state in targets else 0] * len(targets)
             pdfs += [loop_pdf if target == state else forward_pdf for target in targets]
-            phones += [phone if state == 0 and target != state else 0 for target in targets]
+            phones += [phone] * len(targets)
+            entered += [phone if state == 0 and target != state else 0 for target in targets]
         reader.expect(form.replace("<", "</"))
         reader.expect("<LogProbs>")
         if (count := len(log_probs := reader.array(1))) != len(pdfs):
             raise InputError(f"its transition model has {len(pdfs) - 1} transitions, but {count - 1} probabilities")
-        return cls(np.array(pdfs, np.int32), np.array(phones, np.int32), form == "<Tuples>", log_probs, np.array(loops))
+        pdf_of, phone_of, entered_by, loop_of = np.array([pdfs, phones, entered, loops], np.int32)
+        return cls(pdf_of, phone_of, entered_by, form == "<Tuples>", log_probs, loop_of)
 
 
 def _binary_topology(reader: ObjectReader) -> dict[int, Hmm]:

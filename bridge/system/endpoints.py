@@ -79,8 +79,12 @@ class Endpoints:
         return replace(self, rules=tuple(map(between_phrases, self.rules)))
 
     def is_reached(self, seconds: float, trailing_silence: float, relative_cost: Callable[[], float]) -> bool:
-        """Whether an utterance of that length and state ends."""
-        return seconds >= LONGEST_UTTERANCE_SECONDS or any(
+        """Whether an utterance of that length and state ends, by a rule or by our limit."""
+        return seconds >= LONGEST_UTTERANCE_SECONDS or self.fires(seconds, trailing_silence, relative_cost)
+
+    def fires(self, seconds: float, trailing_silence: float, relative_cost: Callable[[], float]) -> bool:
+        """Whether any of the rules holds."""
+        return any(
             (seconds > trailing_silence or not rule.must_contain_nonsilence)
             and trailing_silence >= rule.min_trailing_silence
             and seconds >= rule.min_utterance_length
