@@ -41,7 +41,7 @@ class Rescoring:
         yield self._row("`lattice-lmrescore`, then `-const-arpa` with 20M n-grams", ours, theirs, 5)
         # Kaldi takes seconds for each lattice.
         programs.run(["lattice-copy", "ark:first.ark", "ark,scp:all.ark,all.scp"])
-        programs.run(["lattice-copy", "scp:sed -n 1~3p all.scp |", "ark:first.ark"])
+        programs.run(["lattice-copy", "scp:sed -n 1~6p all.scp |", "ark:first.ark"])
         files = ["final.raw", "word_feats.txt", "feat_embedding.final.mat", "special_symbol_opts.conf"]
         network, features, embedding, config = (f"lm/{name}" for name in files)
         job = [*BRIDGE, "rescore-job", "1", "lm/G.fst", "lm/G.carpa", network, features, embedding, config]
@@ -50,7 +50,7 @@ class Rescoring:
         mix += [f"rnnlm-get-word-embedding {features} {embedding} - |", network, "ark:-", "ark:kaldi.ark"]
         theirs = programs.pipeline(subtract, [*add, "ark:-"], mix)
         ours = f"{shlex.join(job)} < first.ark > ours.ark"
-        yield self._row("Those and an RNNLM as Vosk applies them, on every third lattice", ours, theirs, 3)
+        yield self._row("Those and an RNNLM as Vosk applies them, on every sixth lattice", ours, theirs, 3)
         if (self.decodes.system / "published").exists():
             yield self._share()
 

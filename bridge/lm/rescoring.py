@@ -34,12 +34,12 @@ class Rescorer:
     def rescore(self, lattice: Lattice) -> Lattice:
         """The lattice, which has its acoustic scale, with these models' costs. If they allow no path, it is kept."""
         with error_context(f"rescoring with {self._files.old} and {self._files.new}"):
-            rescored = add_costs(add_costs(lattice, self._old, -1), self._new, 1)
+            rescored = add_costs(bare := add_costs(lattice, self._old, -1), self._new, 1)
         if not len(rescored.arcs):
             log.warning(
                 "Keeping a segment's first-pass words, since rescoring with %s leaves it no path", self._files.new
             )
             return lattice
         if self._rnnlm:
-            return add_costs(self._rnnlm.add_costs(rescored, _RNNLM_SHARE), self._new, -_RNNLM_SHARE)
+            return self._rnnlm.rescore(rescored, add_costs(bare, self._new, 1 - _RNNLM_SHARE), _RNNLM_SHARE)
         return rescored

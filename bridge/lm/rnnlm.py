@@ -1,6 +1,7 @@
 """Kaldi's recurrent language models: a network that predicts the next word's embedding."""
 
 import io
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -16,17 +17,11 @@ from bridge.kaldi.fst import running_total
 from bridge.kaldi.objects import ObjectReader, checked_parameters, open_object
 from bridge.kaldi.options import StandardOptions, option, read_config
 from bridge.kaldi.text import numbered_lines
-from bridge.lattice.lattice import FINAL, Lattice, connect
-from bridge.lm.histories import Histories, split_by_history
+from bridge.lattice.lattice import FINAL, Lattice
+from bridge.lm.best_first import History, rescore_best_first
 from bridge.model.input_file import InputFile
 from bridge.model.session import Session
 from bridge.model.source import open_source
-
-# As in Vosk, histories that end in the same three words are one, and only a lattice's best arcs are scored.
-_REMEMBERED_WORDS, _MOST_ARCS = 3, 3000
-# Vosk keeps what is within 3 of the best after rescoring. We choose before it, and so must look further.
-_BEAM = 6.0
-_WORDS_AT_A_TIME = 1024
 
 
 @dataclass
@@ -48,8 +43,16 @@ class _WordFeatures(NamedTuple):
     values: Array
 
 
+class _Memory(NamedTuple):
+    """The network's output and state after a history."""
+
+    prediction: Array
+    log_total: float
+    state: list[Array]
+
+
 class Rnnlm:
-    """Scores lattices, for any number of threads. All the histories of one length are one batch for the network."""
+    """A recurrent model's files, read. Any number of threads may rescore with it."""
 
     def __init__(self, network: Path, word_features: InputFile, embedding: Path, config: Path) -> None:
         self._name, self._options = word_features.name, read_config(_SpecialSymbols, config)
@@ -68,62 +71,59 @@ class Rnnlm:
             raise InputError(f"{config}: expected --bos-symbol and --eos-symbol to be words of {self._name}")
         if self._layout.lookahead or self._session.input_shape("frames")[1:] != [1, dim]:
             raise InputError(f"{network}: expected a network that takes one word at a time, in {dim} dimensions")
-        state = [np.zeros((1, *shape), np.float32) for shape in self._layout.states.values()]
+        self._all_words = self.embed(np.arange(1, self._word_count)) if self._options.normalize_probs else None
+        self._first = _Memory(np.empty(0), 0.0, [np.zeros(shape, np.float32) for shape in self._layout.states.values()])
         for _ in range(self._layout.warm_up_steps + 1):
-            self._first_prediction, state = self._step(self._embed(np.array([self._options.bos_symbol])), state)
-        if self._first_prediction.shape[1] != dim:
-            raise InputError(f"{network}: expected an output of {dim} dimensions, as {embedding} has")
-        self._first_state = state
+            with error_context(str(network)):
+                (self._first,) = self.step(self.embed(np.array([self._options.bos_symbol])), [self._first])
 
-    def add_costs(self, lattice: Lattice, scale: float) -> Lattice:
-        """The best paths of a connected lattice, with `scale` times this model's cost on each."""
-        lattice, before, histories = split_by_history(lattice, _REMEMBERED_WORDS, _BEAM, _MOST_ARCS)
-        labels = np.where(lattice.arcs["label"] == FINAL, self._options.eos_symbol, lattice.arcs["label"])
-        if labels.max() >= self._word_count:
-            raise InputError(f"{self._name} has no word {labels.max()}: expected the words of the graph")
-        vocabulary, numbered = np.unique(labels, return_inverse=True)
-        embeddings = self._embed(vocabulary)
-        predictions = self._predict(histories, embeddings, vocabulary.searchsorted(histories.words))
-        scores = np.einsum("ij,ij->i", predictions[before], embeddings[numbered])
-        if self._options.normalize_probs:
-            scores -= self._log_totals(predictions)[before]
-        lattice.arcs["graph"] -= scale * scores * (labels > 0)
-        return connect(lattice)
+    def rescore(self, lattice: Lattice, rest: Lattice, scale: float) -> Lattice:
+        """The best paths of `rest`, with `scale` times this model's costs. `lattice` is as for `rescore_best_first`."""
+        labels = np.unique(lattice.arcs["label"])
+        if labels[-1] >= self._word_count:
+            raise InputError(f"{self._name} has no word {labels[-1]}: expected the words of the graph")
+        embeddings = self.embed(np.where(labels == FINAL, self._options.eos_symbol, labels))
+        model = _ScaledModel(self, dict(zip(labels.tolist(), embeddings, strict=True)), scale)
+        return rescore_best_first(lattice, rest, model, History(None, (self._options.bos_symbol,), self._first))
 
-    def _predict(self, histories: Histories, embeddings: Array, words: Array) -> Array:
-        """The network's output after each history, whose last word has the row `words` of `embeddings`."""
-        predictions = self._first_prediction.repeat(len(words), axis=0)
-        state, rows = self._first_state, np.zeros(len(words), np.int64)
-        _, *levels = np.split(histories.depths.argsort(kind="stable"), np.bincount(histories.depths).cumsum()[:-1])
-        for level in levels:
-            parents = rows[histories.parents[level]]
-            predictions[level], state = self._step(embeddings[words[level]], [part[parents] for part in state])
-            rows[level] = np.arange(len(level))
-        return predictions
-
-    def _step(self, inputs: Array, state: list[Array]) -> tuple[Array, list[Array]]:
+    def step(self, inputs: Array, before: Sequence[_Memory]) -> list[_Memory]:
+        """What follows from each of some memories and the embedding of a word."""
         rows, names = np.arange(len(inputs)), list(self._layout.states)
-        feed = {
-            "frames": inputs[:, None],
-            "rows": rows,
-            "next_rows": rows[:, None],
-            **dict(zip(names, state, strict=True)),
-        }
-        output, *state = self._session.run(["output", *(f"next_{name}" for name in names)], feed)
-        return output[:, 0], state
+        state = {name: np.stack([memory.state[index] for memory in before]) for index, name in enumerate(names)}
+        feed = {"frames": inputs[:, None], "rows": rows, "next_rows": rows[:, None], **state}
+        output, *after = self._session.run(["output", *(f"next_{name}" for name in names)], feed)
+        if (predictions := output[:, 0]).shape != inputs.shape or not np.isfinite(predictions).all():
+            raise InputError(f"expected the network to give {inputs.shape[1]} finite numbers, as many as it takes")
+        totals = np.zeros(len(rows))
+        if self._all_words is not None:
+            totals = np.logaddexp.reduce(product(predictions, self._all_words.T), axis=1)
+        return [
+            _Memory(predictions[row], float(totals[row]), [part[row] for part in after]) for row in range(len(rows))
+        ]
 
-    def _embed(self, words: Array) -> Array:
-        """Each word's embedding is made when it is needed, since all of them can take a gigabyte."""
+    def embed(self, words: Array) -> Array:
+        """The embeddings of some words. They are made when they are needed, since all of them can take a gigabyte."""
         bounds, indices, values = self._features
         spans = (slice(bounds[word], bounds[word + 1]) for word in words.tolist())
         return np.array([np.einsum("i,ij->j", values[span], self._embedding[indices[span]]) for span in spans])
 
-    def _log_totals(self, predictions: Array) -> Array:
-        totals = np.full(len(predictions), -np.inf)
-        for first in range(1, self._word_count, _WORDS_AT_A_TIME):
-            embeddings = self._embed(np.arange(first, min(first + _WORDS_AT_A_TIME, self._word_count)))
-            totals = np.logaddexp(totals, np.logaddexp.reduce(product(predictions, embeddings.T), axis=1))
-        return totals
+
+class _ScaledModel(NamedTuple):
+    """The `SlowModel` for one lattice's words."""
+
+    rnnlm: Rnnlm
+    embeddings: dict[int, Array]
+    scale: float
+
+    def read(self, histories: Sequence[History]) -> None:
+        inputs = np.stack([self.embeddings[history.ending[-1]] for history in histories])
+        before = [history.before for history in histories]
+        for history, memory in zip(histories, self.rnnlm.step(inputs, before), strict=True):
+            history.memory = memory
+
+    def cost(self, history: History, word: int) -> float:
+        memory: _Memory = history.memory
+        return self.scale * (memory.log_total - float(memory.prediction @ self.embeddings[word]))
 
 
 def _parse(reader: ObjectReader) -> memoryview:

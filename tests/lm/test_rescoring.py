@@ -183,8 +183,7 @@ def test_a_damaged_const_arpa_is_refused_or_stays_within_its_arrays():
 
 @pytest.mark.parametrize(("options", "count"), [("", 60_000), ("--normalize-probs=true", 1500)])
 def test_a_recurrent_model_gives_kaldis_costs(options, count):
-    """On sentences of up to three words, where no history has to stand for another."""
-    write_lattices(rng := np.random.default_rng(0), 5)
+    write_lattices(rng := np.random.default_rng(0), 10)
     write_models(rng, 3)
     inputs = "Append(input, IfDefined(Offset(input, -1)), IfDefined(Offset(hidden, -1)))"
     config = "input-node name=input dim=4\n" + layer("first", "Affine", inputs, "input-dim=14 output-dim=6")
@@ -199,7 +198,7 @@ def test_a_recurrent_model_gives_kaldis_costs(options, count):
     shell(
         "lattice-lmrescore --lm-scale=-1 ark:in 'fstproject --project_type=output G.fst |' ark:- | "
         "lattice-lmrescore-const-arpa ark:- G.carpa ark:- | "
-        "lattice-lmrescore-kaldi-rnnlm-pruned --lm-scale=0.5 --max-ngram-order=4 --lattice-compose-beam=99 "
+        "lattice-lmrescore-kaldi-rnnlm-pruned --lm-scale=0.5 --max-ngram-order=4 --lattice-compose-beam=3 "
         "--acoustic-scale=1 --config=symbols --use-const-arpa G.carpa "
         "'rnnlm-get-word-embedding features embedding - |' final.raw ark:- ark:theirs"
     )
@@ -207,5 +206,4 @@ def test_a_recurrent_model_gives_kaldis_costs(options, count):
     rescorer, theirs = Rescorer(Rescoring(Path("G.fst"), Path("G.carpa"), rnnlm)), paths("ark:theirs")
     rescored = ((key, rescorer.rescore(lattice)) for key, lattice in read_objects("ark:in", read_lattice))
     ours = {(key, words): path for key, lattice in rescored for words, path in paths_of(lattice).items()}
-    assert len(ours) > 0.8 * len(theirs)
-    assert_equivalent(ours, {key: theirs[key] for key in ours})
+    assert_equivalent(ours, theirs)
