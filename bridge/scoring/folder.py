@@ -1,5 +1,6 @@
 """Score a decode folder, and write the files of steps/score_kaldi.sh into it."""
 
+import logging
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -19,6 +20,8 @@ from bridge.scoring.details import Details
 from bridge.scoring.error_rates import ErrorRates, Scorer
 from bridge.scoring.filters import apply_filter, parse_transcripts
 from bridge.scoring.sweep import Setting, Sweep
+
+log = logging.getLogger(__name__)
 
 _REFERENCES = "scoring_kaldi/test_filt.txt"
 _CTM = "scoring_kaldi/ctm"
@@ -67,8 +70,13 @@ def score_folder(data: Path, graph: Path, folder: str, options: ScoreOptions) ->
         found = dict(zip(options.settings, pool.map(score, options.settings), strict=True))
         best = min(found, key=lambda setting: found[setting].percent)
         write("scoring_kaldi/best_wer", line := f"{found[best].lines()[0]} {folder}/{_report_name(best)}")
+        transcripts = read_map(staged / _transcript_name(best), allow_empty=True)
+        if absent := [key for key in references if key not in transcripts]:
+            log.warning(
+                "%d keys of %s have no lattice, and are not scored; such as %r", len(absent), data / "text", absent[0]
+            )
         if options.has_details:
-            details = Details(references, read_map(staged / _transcript_name(best), allow_empty=True))
+            details = Details(references, transcripts)
             tables = {
                 "lmwt": [f"{best.weight:g}"],
                 "wip": [best.penalty],
