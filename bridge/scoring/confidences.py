@@ -1,11 +1,11 @@
 """A decode folder's words as a CTM with confidences."""
 
-import logging
 import math
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Self
 
-from bridge.errors import error_context
+from bridge.errors import InputError, error_context
 from bridge.kaldi.objects import open_object
 from bridge.kaldi.symbols import Symbols
 from bridge.kaldi.text import read_number
@@ -18,8 +18,6 @@ from bridge.scoring.sweep import Setting
 from bridge.system.graphs import GraphWords
 from bridge.system.setup import ALIGNMENT_FILES, find_word_alignment
 from bridge.transcripts.formats import ctm_lines
-
-log = logging.getLogger(__name__)
 
 _USUAL_FRAME_SHIFT = 0.01
 
@@ -36,11 +34,10 @@ class CtmWriter:
         self._words, self._timeline = words, Timeline([Stretch(0, 0.0, math.inf)], frame_seconds)
 
     @classmethod
-    def find(cls, data: Path, graph: Path, model: Path, symbols: Symbols) -> "CtmWriter | None":
-        """One for the lattices of the transition `model`, unless a file that word times need is missing."""
+    def load(cls, data: Path, graph: Path, model: Path, symbols: Symbols) -> Self:
+        """Read what word times need, for lattices that the transition `model` made."""
         if not (alignment := find_word_alignment(graph)) or not model.exists():
-            log.info("No CTM: it needs %s, and %s in %s", model, " or ".join(ALIGNMENT_FILES), graph / "phones")
-            return None
+            raise InputError(f"it needs {model}, and {' or '.join(ALIGNMENT_FILES)} in {graph / 'phones'}")
         with open_object(model) as reader:
             aligner = WordAligner(alignment, TransitionModel.read(reader))
         subsampling = ModelFolder.find(model).subsampling or 1

@@ -87,9 +87,13 @@ def score_folder(data: Path, graph: Path, folder: str, options: ScoreOptions) ->
             }
             for name, lines in tables.items():
                 write(f"scoring_kaldi/wer_details/{name}", *lines)
-            if ctm := CtmWriter.find(data, graph, Path(os.path.abspath(out)).parent / options.model_name, symbols):
+            try:
+                ctm = CtmWriter.load(data, graph, Path(os.path.abspath(out)).parent / options.model_name, symbols)
                 parts = pool.map(lambda path: list(ctm.lines(path, best, options.beam)), lattices)
                 write(_CTM, *(line for part in parts for line in part))
+            except InputError as error:  # Kaldi's script needs no model, so neither must the scores
+                log.warning("No CTM: %s", error)
+                (out / _CTM).unlink(missing_ok=True)
         _publish(staged, out, [data / "text", data / "utt2spk", graph / "words.txt"])
     return line
 

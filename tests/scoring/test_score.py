@@ -196,6 +196,9 @@ def test_a_real_decode_with_mbr_and_confidences(few):
     np.testing.assert_allclose(*numbers, atol=0.05)
     scored = read_map(f"exp/out/scoring_kaldi/penalty_{penalty}/{weight}.txt", allow_empty=True)
     assert " ".join(scored.values()).split() == [row[4] for row in ours]
+    Path("exp/final.mdl").write_text("another kind of model")
+    assert "No CTM" in bridge("score", "data", "graph", "exp/out").stderr
+    assert not Path("exp/out/scoring_kaldi/ctm").exists()
 
 
 def test_doctors_remedy_adopts_it_and_spares_the_file_that_the_script_links_to(folders):

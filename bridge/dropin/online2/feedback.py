@@ -63,12 +63,9 @@ class Feedback:
     def of(cls, argv: Sequence[str], args: Online2Options) -> Self | None:
         """What a command asks for, if anything."""
         weighting = parse_arguments(SilenceWeighting, prefixed_words(argv, "ivector-silence-weighting"))[0]
-        is_weighted = bool(
-            args.ivector_extraction_config and weighting.silence_weight != 1 and weighting.silence_phones
-        )
-        endpoints = Endpoints().with_options(
-            dict(word.partition("=")[::2] for word in prefixed_words(argv, "endpoint"))
-        )
+        is_weighted = args.ivector_extraction_config and weighting.silence_weight != 1 and weighting.silence_phones
+        rules = dict(word.partition("=")[::2] for word in prefixed_words(argv, "endpoint"))
+        endpoints = Endpoints().with_options(rules)
         if args.do_endpointing and not endpoints.silence_phones:
             raise InputError("--do-endpointing needs --endpoint.silence-phones")
         if not (is_weighted or args.do_endpointing):
@@ -88,9 +85,8 @@ class Feedback:
                 weights = self.weighting.update(weights, traced, phone_of[traced], -(-count // factor))
             if chunk < len(ready) and count < search.frames * factor + step + network.layout.lookahead:
                 continue
-            ivector = (
-                ivectors.reweigh(weights.repeat(factor)[:end] if self.weighting else np.ones(end)) if ivectors else None
-            )
+            counted = weights.repeat(factor)[:end] if self.weighting else np.ones(end)
+            ivector = ivectors.reweigh(counted) if ivectors else None
             for block in stream.push(inputs[given:count], ivector, is_last=chunk == len(ready)):
                 search.advance(block)
             if not search.has_tokens:

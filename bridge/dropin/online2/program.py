@@ -43,11 +43,8 @@ def online2(
         if source.network.format != "nnet3" or not source.network.has_transition_model:
             raise InputError(f"{model}: expected an nnet3 acoustic model")
         options = args.forward_options(use_priors=True, acoustic_scale=1.0)
-        forwarder, factor = (
-            stack.enter_context(open_forwarder(argv, args, source, options, guard)),
-            args.frame_subsampling_factor,
-        )
-        file = InputFile(graph, stack)
+        forwarder = stack.enter_context(open_forwarder(argv, args, source, options, guard))
+        file, factor = InputFile(graph, stack), args.frame_subsampling_factor
         try:
             decoder = stack.enter_context(open_bridge_decoder(args, source.network, file, [out]))
         except UnsupportedGraphError as error:
@@ -56,12 +53,9 @@ def online2(
         utterances = _checked(front_end.read(spk2utt, waves), description, model)
         if feedback and isinstance(forwarder, LocalModel):
             network = CarriedNetwork(forwarder, options, factor, args.frames_per_chunk)
-            seconds = factor * front_end.spectrum.shift / front_end.spectrum.rate
+            phones, seconds = decoder.transitions.phones, factor * front_end.spectrum.shift / front_end.spectrum.rate
             for arrivals in utterances:
-                decoder.drive(
-                    arrivals.key,
-                    functools.partial(feedback.decode, arrivals, network, decoder.transitions.phones, seconds),
-                )
+                decoder.drive(arrivals.key, functools.partial(feedback.decode, arrivals, network, phones, seconds))
         else:
             unit = math.lcm(factor, description.chunking.modulus if description.chunking else 1)
             step, (_, right) = -(-args.frames_per_chunk // unit) * unit, description.context or (0, 0)
