@@ -32,9 +32,9 @@ class Row:
 def plot(rows: Sequence[Row]) -> Iterator[str]:
     """The speeds as SVG bars. A grey line marks 1x, and a black tick each target."""
     rows = [row for row in rows if not row.is_cost and row.unit == "x"]
-    left, step = 400, 24
+    left, step = 480, 24
     scale, height = 340 / max(max(row.value, row.target or 1) for row in rows), step * len(rows) + 12
-    yield f'<svg xmlns="http://www.w3.org/2000/svg" width="800" height="{height}" style="font: 13px sans-serif">'
+    yield f'<svg xmlns="http://www.w3.org/2000/svg" width="880" height="{height}" style="font: 13px sans-serif">'
     yield '<rect width="100%" height="100%" fill="white"/>'
     for index, row in enumerate(rows):
         y, end = 8 + step * index, left + scale * max(row.value, row.target or 0)
