@@ -61,6 +61,7 @@ class Stream:
 
         `audio` is bytes of 16-bit mono samples, or an array as for `Recognizer.transcribe`, of any length.
         """
+        self._require_open()
         is_bytes = isinstance(audio, bytes | bytearray | memoryview)
         held = np.frombuffer(self._reader.push(audio) if is_bytes else self._reader.flush(), "<i2")
         blocks = (block for part in ([held] if is_bytes else [held, audio]) for block in as_blocks(part))
