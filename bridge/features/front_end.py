@@ -8,7 +8,7 @@ from pathlib import Path
 from bridge.arrays import Array
 from bridge.errors import InputError, UnknownSettingError, error_context
 from bridge.features.ivector import IvectorExtractor
-from bridge.features.options import FbankOptions, IvectorOptions, MfccOptions
+from bridge.features.options import SPECTRA, IvectorOptions
 from bridge.features.pitch import Pitch
 from bridge.features.spectrum import KaldiSpectrum, Spectrum
 from bridge.features.toolkits import toolkit_spectrum
@@ -18,7 +18,6 @@ from bridge.model.description import Description
 from bridge.model.folder import ModelFolder, find_named
 from bridge.model.layout import VOSK, VOSK_FLAT
 
-_KINDS: dict[str, type[MfccOptions | FbankOptions]] = {"mfcc": MfccOptions, "fbank": FbankOptions}
 _EXTRACTOR_FILES = {
     "splice_config": ("splice.conf", "splice_opts"),
     "cmvn_config": ("online_cmvn.conf",),
@@ -99,7 +98,7 @@ def find_front_end(folder: ModelFolder, overrides: FeatureOverrides, description
     if description and description.toolkit and not (overrides.mfcc_config or overrides.fbank_config):
         return FrontEnd(toolkit_spectrum(description.toolkit, description.input_dim))
     kind, config = _spectrum_config(folder, overrides)
-    options = read_config(_KINDS[kind], config) if config else _KINDS[kind]()
+    options = read_config(SPECTRA[kind], config) if config else SPECTRA[kind]()
     with error_context(str(config or folder.path)):
         spectrum = KaldiSpectrum(options if overrides.dither is None else replace(options, dither=overrides.dither))
     settings = folder.settings
@@ -113,18 +112,18 @@ def find_front_end(folder: ModelFolder, overrides: FeatureOverrides, description
 
 def _spectrum_config(folder: ModelFolder, overrides: FeatureOverrides) -> tuple[str, Path | None]:
     """The kind of features, and their config unless they are to have Kaldi's defaults."""
-    for kind in _KINDS:
+    for kind in SPECTRA:
         if config := getattr(overrides, f"{kind}_config"):
             return kind, config
     settings = folder.settings
     if kind := settings.feature_type or ("mfcc" if settings.mfcc_config else ""):
-        if kind not in _KINDS:
+        if kind not in SPECTRA:
             raise UnknownSettingError(
-                f"{folder.path} needs {kind} features: only {' and '.join(_KINDS)} can be computed"
+                f"{folder.path} needs {kind} features: only {' and '.join(SPECTRA)} can be computed"
             )
         name = getattr(settings, f"{kind}_config")
         return kind, folder.locate(name) if name else None
-    for kind in _KINDS:
+    for kind in SPECTRA:
         if config := folder.file(*(name.format(kind) for name in folder.layout.spectra)):
             return kind, config
     raise folder.lacks(

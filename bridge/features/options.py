@@ -103,3 +103,7 @@ class IvectorOptions(StandardOptions):
     max_remembered_frames: float = option(1000.0, "What a speaker's earlier utterances count for, at most")
     use_most_recent_ivector: bool = option(True, "In the online decoder, it changes not only once a period")
     online_cmvn_iextractor: bool = option(False, "The statistics, and not only the posteriors, use normalised frames")
+
+
+SPECTRA: dict[str, type[MfccOptions | FbankOptions]] = {"mfcc": MfccOptions, "fbank": FbankOptions}
+"""The options for each of Kaldi's feature types that can be computed."""

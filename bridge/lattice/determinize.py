@@ -58,7 +58,7 @@ def determinize_words(
 
 def with_one_path_each(lattice: Lattice, graph_scale: float) -> Lattice:
     """The lattice with only the best path for each word sequence, when graph costs count `graph_scale` times."""
-    sources, labels = np.repeat(np.arange(lattice.state_count), np.diff(lattice.first_arc)), lattice.arcs["label"]
+    sources, labels = lattice.sources(), lattice.arcs["label"]
     if labels.all() and len(np.unique(sources << 32 | labels.view(np.uint32))) == len(labels):
         return lattice
     if not len((lattice := connect(lattice)).arcs):

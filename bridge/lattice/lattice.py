@@ -40,6 +40,10 @@ class Lattice(NamedTuple):
         """The number of states, the last one included."""
         return len(self.first_arc) - 1
 
+    def sources(self) -> Array:
+        """The state that each arc leaves."""
+        return np.repeat(np.arange(self.state_count), np.diff(self.first_arc))
+
     def remove_acoustic_scale(self, scale: float) -> None:
         """Make its acoustic costs as Kaldi's decoders store them, in place."""
         self.arcs["acoustic"] /= scale or 1

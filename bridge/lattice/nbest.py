@@ -20,7 +20,7 @@ def paths_by_cost(lattice: Lattice, costs: Array) -> Iterator[tuple[float, list[
     cheapest, targets = CheapestPaths(lattice, costs), lattice.arcs["next"]
     if not (path := cheapest.best):
         return
-    sources = np.repeat(np.arange(lattice.state_count), np.diff(lattice.first_arc))
+    sources = lattice.sources()
     with np.errstate(invalid="ignore"):  # inf less inf, where no path leads on
         detours = (costs + cheapest.to_end[targets] - cheapest.to_end[sources]).tolist()
     bounds, order = lattice.first_arc.tolist(), itertools.count()

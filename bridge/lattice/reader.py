@@ -99,7 +99,7 @@ def _read_text(reader: ObjectReader) -> tuple[Lattice, int]:
 def sort_states(lattice: Lattice, start: int) -> Lattice:
     """Number the states from `start` in topological order, as OpenFst does, since that order decides ties."""
     last, counts = lattice.state_count - 1, np.diff(lattice.first_arc).astype(np.int64)
-    if not start and (np.repeat(np.arange(last + 1), counts) < lattice.arcs["next"]).all():
+    if not start and (lattice.sources() < lattice.arcs["next"]).all():
         return lattice
     finished, stack, taken = np.zeros((3, last + 1), np.int64)
     if (size := _finish_states(lattice, start, stack, taken, finished)) < 0:

@@ -79,7 +79,7 @@ class _Search:
     def __init__(self, lattice: Lattice, rest: Lattice, model: SlowModel, start: History) -> None:
         to_end, self._bounds, arcs = backward_costs(lattice), lattice.first_arc.tolist(), lattice.arcs
         onward = to_end[arcs["next"]] + arcs["graph"] + arcs["acoustic"]
-        order = np.lexsort([onward, np.repeat(np.arange(lattice.state_count), np.diff(self._bounds))])
+        order = np.lexsort([onward, lattice.sources()])
         self._model, self._input = model, rest._replace(arcs=(arcs := rest.arcs[order]))
         self._to_end, self._onward = to_end.tolist(), onward[order].tolist()
         self._labels, self._targets = arcs["label"].tolist(), arcs["next"].tolist()

@@ -14,7 +14,7 @@ from bridge.dropin.online2.options import Online2Options
 from bridge.errors import InputError, error_context
 from bridge.features.cmvn import OnlineCmvn
 from bridge.features.ivector import ChunkedIvectors, IvectorExtractor
-from bridge.features.options import CmvnOptions, FbankOptions, IvectorOptions, MfccOptions
+from bridge.features.options import SPECTRA, CmvnOptions, IvectorOptions
 from bridge.features.spectrum import KaldiSpectrum
 from bridge.kaldi.cmvn import read_cmvn_stats
 from bridge.kaldi.options import read_config
@@ -22,8 +22,6 @@ from bridge.kaldi.specifiers import parse_rspecifier
 from bridge.kaldi.text import read_map, split_words
 
 log = logging.getLogger(__name__)
-
-SPECTRA: dict[str, type[MfccOptions | FbankOptions]] = {"mfcc": MfccOptions, "fbank": FbankOptions}
 
 
 class Arrivals(NamedTuple):

@@ -12,12 +12,13 @@ from bridge.dropin.fallback import hand_over
 from bridge.dropin.guard import guard_inputs
 from bridge.dropin.network import open_forwarder
 from bridge.dropin.online2.feedback import Feedback
-from bridge.dropin.online2.inputs import SPECTRA, Arrivals, OnlineFrontEnd
+from bridge.dropin.online2.inputs import Arrivals, OnlineFrontEnd
 from bridge.dropin.online2.options import Online2Options
 from bridge.dropin.tables import write_outputs
 from bridge.engine.live_network import CarriedNetwork
 from bridge.engine.local_model import LocalModel
 from bridge.errors import InputError, UnsupportedGraphError
+from bridge.features.options import SPECTRA
 from bridge.forward.request import Utterance
 from bridge.importer.prepare import prepare
 from bridge.model.description import Description
