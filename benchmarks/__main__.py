@@ -22,7 +22,18 @@ from bridge.kaldi.programs import use_kaldi
 from bridge.kaldi.text import write_lines
 from bridge.model.cores import usable_cores
 
-DECODE_SUITES = ("decodes", "looped", "gmm", "denominators", "network", "search", "memory", "served", "hour")
+DECODE_SUITES = (
+    "decodes",
+    "looped",
+    "gmm",
+    "alignment",
+    "denominators",
+    "network",
+    "search",
+    "memory",
+    "served",
+    "hour",
+)
 AUDIO_SUITES = ("transcripts", "beams", "online2", "reading", "features", "live")
 SIZE_SUITES = ("tiny", "mkgraph")
 SYSTEM_SUITES = (*AUDIO_SUITES, "composed", *DECODE_SUITES, "rescoring", "interfaces")

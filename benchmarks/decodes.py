@@ -23,6 +23,7 @@ from bridge.importer.nnet3.reader import read_nnet3
 from bridge.kaldi import programs
 from bridge.kaldi.objects import open_object
 from bridge.kaldi.text import read_lines, read_map, write_lines, write_map
+from bridge.kaldi.transition_model import TransitionModel
 from bridge.model.cores import usable_cores
 from bridge.model.folder import ModelFolder
 from bridge.model.import_options import ImportOptions
@@ -104,6 +105,34 @@ class Decodes:
             options = [*_options(VOSK_BEAMS), "--acoustic-scale=0.25"]
             command = ["gmm-latgen-faster", *options, "gmm.mdl", self.files[1], "ark:few.ark"]
             yield self.against_kaldi(f"`gmm-latgen-faster` with {size:,} Gaussians", command, 3, acoustic_scale=0.25)
+        command = ["gmm-latgen-faster", *options, "gmm.mdl", self._training_graphs(), "ark:few.ark"]
+        yield self.against_kaldi("The same with a graph for each utterance, as in training", command, 1, 0.25)
+
+    def alignment(self) -> Iterator[Row]:
+        """The program of steps/nnet3/align.sh, with the options that a chain model needs."""
+        programs.run([*BRIDGE, *self.decode(_SMALL, self.features), "ark:/dev/null", "ark:/dev/null", "ark:ali.ark"])
+        options = ["--use-gpu=no", "--acoustic-scale=1", "--beam=10", "--retry-beam=40", *self.network_options()]
+        command = ["nnet3-align-compiled", *options, self.files[0], self._training_graphs(), self.features]
+        measure(ours := shlex.join([*BRIDGE, *command, "ark,t:ours.ark"]))
+        cost, theirs = alternate(self.rounds, [ours], [shlex.join([*command, "ark,t:kaldi.ark"])], cores=1)
+        found, expected = (read_map(f"{side}.ark") for side in ("ours", "kaldi"))
+        details = f"{costs(cost, theirs)}; the same: {len(found.items() & expected.items())} of {len(expected)}"
+        yield Row("`nnet3-align-compiled`", theirs.cpu_seconds / cost.cpu_seconds, 2, details)
+
+    def _training_graphs(self) -> str:
+        """The table of a graph for each path of ali.ark, whose states may last any time. This needs no tree."""
+        with open_object(self.files[0]) as reader:
+            loops = TransitionModel.read(reader).self_loops.tolist()
+        lines = []
+        for key, *path in map(str.split, programs.run(["copy-int-vector", "ark:ali.ark", "ark,t:-"]).splitlines()):
+            steps = [step for step in map(int, path) if step != loops[step]]
+            lines.append(f"{key} ")
+            for state, step in enumerate(steps, 1):
+                lines += [f"{state - 1} {state} {step} 0", *[f"{state} {state} {loops[step]} 0"] * bool(loops[step])]
+            lines += [str(len(steps)), ""]
+        write_lines(Path("graphs.txt"), lines)
+        programs.run(["fstcopy", "ark:graphs.txt", "ark:graphs.ark"])
+        return "ark:graphs.ark"
 
     def denominators(self) -> Iterator[Row]:
         """The pipeline of steps/nnet3/make_denlats.sh, with the system's own graph."""

@@ -8,6 +8,7 @@ import logging
 import mmap
 import os
 import re
+import time
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -24,6 +25,7 @@ _DEFAULT_MEGABYTES = 4096
 # The folder may be one that the user keeps other things in; only such names are ever deleted.
 _OURS = re.compile(r"[0-9a-f]{64}-[0-9a-f]{8}\.(onnx|model|graph|o)|\.[0-9a-f]{16}\.partial")
 
+_CHECKED_NS, _ALWAYS_CHECKED_BYTES = 10**18, 1 << 20
 COMPILED_PACKAGES = ("compiled", "features", "graph", "lattice", "lm", "search")
 """Those whose functions may end up in machine code."""
 MODEL_NAME_LENGTH = 64 + 1 + 8 + len(".model")
@@ -132,10 +134,12 @@ def _read(folder: Path, key: str, load: Callable[[Path], Content]) -> Content | 
             # An entry is run, or read with no further check, so it must be this user's own.
             if path.lstat().st_uid != os.getuid():
                 continue
-            content = load(path)
-            if path.stem == _stem(key, content):
+            content, status = load(path), path.stat()
+            # Any write changes that time, so an entry that still has it need not be read through again.
+            is_checked = status.st_mtime_ns == _CHECKED_NS and len(content) > _ALWAYS_CHECKED_BYTES
+            if is_checked or path.stem == _stem(key, content):
                 with contextlib.suppress(OSError):
-                    os.utime(path)
+                    os.utime(path, ns=(time.time_ns(), _CHECKED_NS))
                 return content
             log.warning("Discarding the damaged cache entry %s", path)
             path.unlink()
@@ -151,7 +155,7 @@ def _store(entry: Path, content: bytes | memoryview, limit: int) -> bool:
         with _locked(entry.with_name(f".store-{os.getuid()}.lock")):
             found = {path: path.lstat() for path in entry.parent.iterdir() if _OURS.fullmatch(path.name)}
             room = limit - len(content)
-            for path, status in sorted(found.items(), key=lambda item: -item[1].st_mtime_ns):
+            for path, status in sorted(found.items(), key=lambda item: -item[1].st_ctime_ns):
                 if status.st_uid != os.getuid():
                     continue
                 if path.suffix == ".partial" or (room := room - status.st_size) < 0:

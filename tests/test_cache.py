@@ -39,3 +39,14 @@ def test_no_copy_of_a_private_model_is_more_readable():
         0o600,
         0o600,
     ]
+
+
+def test_a_large_entry_that_is_changed_after_its_check_is_made_again():
+    dnn("net", inputs=20_000)
+    for _ in range(2):
+        bridge("info", "net", env={"KALDI_BRIDGE_CACHE": "cache"})
+    (entry,) = Path("cache").glob("*.model")
+    whole = entry.read_bytes()
+    entry.write_bytes(whole[:-9] + bytes(9 * [7]))
+    assert "damaged cache entry" in bridge("info", "net", env={"KALDI_BRIDGE_CACHE": "cache"}).stderr
+    assert entry.read_bytes() == whole

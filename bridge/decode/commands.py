@@ -52,8 +52,11 @@ def feature_commands(setup: DecodeSetup, tables: Path) -> list[Command]:
     if setup.cmvn is not None:
         speakers = [f"--utt2spk=ark:{tables}/utt2spk", f"scp:{tables}/cmvn.scp"]
         commands.append(["apply-cmvn", *setup.cmvn, *speakers, "ark:-", "ark:-"])
-    if deltas := setup.options("delta_opts"):
-        commands.append(["add-deltas", *deltas, "ark:-", "ark:-"])
+    if setup.deltas is not None:
+        commands.append(["add-deltas", *setup.deltas, "ark:-", "ark:-"])
+    if setup.lda:
+        commands.append(["splice-feats", *setup.options("splice_opts"), "ark:-", "ark:-"])
+        commands.append(["transform-feats", setup.lda, "ark:-", "ark:-"])
     return commands
 
 

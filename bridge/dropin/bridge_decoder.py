@@ -9,6 +9,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from bridge.arrays import Array
 from bridge.dropin.decoder import Decoder
 from bridge.dropin.options import DecoderOptions
@@ -99,6 +101,11 @@ class BridgeDecoder(Decoder):
     def skip(self, key: str) -> None:
         self._next_graph()
         self._workers.submit(lambda _: _Result(key, []), [])
+
+    def next_pdfs(self) -> Array | None:
+        if self.keys is None or not isinstance(graph := self._graphs[0], Graph):
+            return None
+        return np.flatnonzero(np.bincount(self.transitions.pdfs[graph.labels["transition_id"]]))
 
     def finish(self) -> None:
         """Wait for the last utterances, and log the totals."""

@@ -29,6 +29,10 @@ class Decoder(ABC):
     def skip(self, key: str) -> None:
         """Count an utterance as failed."""
 
+    def next_pdfs(self) -> Array | None:
+        """The only pdfs whose scores the next utterance needs, if its own graph tells."""
+        return None
+
 
 def look_up(keys: Iterable[str], rspecifier: str, noun: str) -> Iterator[tuple[str, Array]]:
     """The matrix for each of `keys`. If the table has none, a warning names the `noun`, and the matrix is empty."""

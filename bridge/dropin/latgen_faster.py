@@ -39,7 +39,7 @@ def latgen_faster(args: DecoderOptions, model: str, graph: str, rspecifier: str,
             elif gmm:
                 with error_context(f"utterance {key}"):
                     gmm.check(matrix)
-                decoder.decode(key, (len(matrix), gmm.pdf_count), gmm.scores(matrix))
+                decoder.decode(key, (len(matrix), gmm.pdf_count), gmm.scores(matrix, decoder.next_pdfs()))
             else:
                 decoder.decode(key, matrix.shape, _blocks(matrix))
 

@@ -52,6 +52,8 @@ def _write_inputs(model: LocalModel, folder: Path) -> list[Utterance]:
 
 def _kaldi_command(source: ModelSource, folder: Path, sample: Utterance) -> list[str]:
     network, options = source.network.share(), source.options
+    if source.network.format == "gmm":
+        return [programs.require("gmm-compute-likes"), network]
     if source.network.format == "nnet1":
         transform = source.transform.share() if source.transform else ""
         return [programs.require("nnet-forward"), f"--feature-transform={transform}", network]

@@ -10,7 +10,7 @@ from bridge.arrays import Array
 from bridge.blas import product
 from bridge.errors import InputError
 from bridge.features.cmvn import OnlineCmvn
-from bridge.features.context import neighbours
+from bridge.features.context import Lda
 from bridge.features.ivector_loops import Posteriors, Projections, Solver, Statistics, estimate, select_gaussians
 from bridge.features.options import CmvnOptions, IvectorOptions, SpliceOptions
 from bridge.frames.context import ContextWindow
@@ -37,23 +37,20 @@ class IvectorExtractor:
         self.cmvn = read_config(CmvnOptions, Path(options.cmvn_config))
         self.global_stats = read_cmvn_stats(Path(options.global_cmvn_stats))
         self.splice = parse_arguments(SpliceOptions, config_words(Path(options.splice_config)))[0]
-        with open_object(Path(options.lda_matrix)) as reader:
-            lda = checked_parameters(reader.array(2)).astype(float32)
         self._ubm, self._ubm_constants = _read_ubm(Path(options.diag_ubm))
         self.projections, self.prior_offset = _read_extractor(Path(options.ivector_extractor))
         gaussians, dim, self.dim = self.projections.linear.shape
         self.input_dim = self.global_stats.shape[1] - 1
-        spliced = self.input_dim * (self.splice.left_context + 1 + self.splice.right_context)
-        if lda.shape not in ((dim, spliced), (dim, spliced + 1)) or self._ubm.shape != (2 * dim, gaussians):
+        self._lda = Lda(self.splice, Path(options.lda_matrix), self.input_dim)
+        if self._lda.dim != dim or self._ubm.shape != (2 * dim, gaussians):
             raise InputError(
-                f"{options.ivector_extractor} has {gaussians} Gaussians of {dim} dimensions, and spliced frames have "
-                f"{spliced}: expected {options.lda_matrix} and {options.diag_ubm} to agree with that"
+                f"{options.ivector_extractor} has {gaussians} Gaussians of {dim} dimensions: "
+                f"expected {options.lda_matrix} and {options.diag_ubm} to agree with that"
             )
-        self._lda, self._lda_offset = lda[:, :spliced].T.copy(), lda[:, spliced:].sum(axis=1)
 
     def posteriors(self, features: Array, normalised: Array) -> Posteriors:
         """The Gaussians of an utterance's frames, which are given before and after online CMVN."""
-        options, projected = self.options, self._project(normalised)
+        options, projected = self.options, self._lda.apply(normalised)
         shape = len(features), min(options.num_gselect, self._ubm.shape[1])
         gaussians, best = np.zeros(shape, np.int32), np.full(shape, -np.inf, float32)
         margin = float32(np.log(options.min_post) if options.min_post else -np.inf)
@@ -65,11 +62,9 @@ class IvectorExtractor:
         weights = np.exp(best - best[:, :1])
         weights[:, 1:] *= weights[:, 1:] >= options.min_post * weights.sum(axis=1, keepdims=True)
         weights *= options.posterior_scale / weights.sum(axis=1, keepdims=True)
-        return Posteriors(projected if options.online_cmvn_iextractor else self._project(features), gaussians, weights)
-
-    def _project(self, features: Array) -> Array:
-        spliced = neighbours(features, self.splice.left_context, self.splice.right_context)
-        return np.asarray(product(spliced.reshape(len(features), len(self._lda)), self._lda) + self._lda_offset)
+        return Posteriors(
+            projected if options.online_cmvn_iextractor else self._lda.apply(features), gaussians, weights
+        )
 
 
 class SpeakerIvectors:

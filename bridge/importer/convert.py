@@ -10,11 +10,13 @@ from onnx import external_data_helper
 from bridge.errors import InputError, error_context
 from bridge.importer.edits import prepend
 from bridge.importer.foreign.describe import describe
+from bridge.importer.gmm import convert_mixtures
 from bridge.importer.graph_builder import GraphBuilder, make_model, tensor
 from bridge.importer.input_steps import InputSteps
 from bridge.importer.nnet1.network import in_series, read_network
 from bridge.importer.nnet3.compiler import compile_nnet3
 from bridge.importer.nnet3.reader import read_nnet3
+from bridge.kaldi.gmm import read_mixtures
 from bridge.model.description import TOOLKIT_KEY, Description, Signature, read_normalization
 from bridge.model.onnx_header import DESCRIPTION_KEY, SEAL_KEY, read_onnx_header, seal
 from bridge.model.source import ModelFile, ModelSource
@@ -49,7 +51,8 @@ def convert(source: ModelSource) -> bytes:
     if file.format == "nnet1":
         model, description = _from_nnet1(file, front)
     else:
-        model, description = _behind(front, file, *(_from_nnet3 if file.format == "nnet3" else _from_onnx)(source))
+        reader = {"nnet3": _from_nnet3, "gmm": _from_gmm, "onnx": _from_onnx}[file.format]
+        model, description = _behind(front, file, *reader(source))
     if options.tokens and len(options.tokens) != description.output_dim:
         raise InputError(
             f"there are {len(options.tokens)} tokens, but {file.name} has {description.output_dim} outputs"
@@ -95,6 +98,11 @@ def _from_nnet1(file: ModelFile, front: InputSteps) -> Imported:
 def _from_nnet3(source: ModelSource) -> Imported:
     with source.network.reading_kaldi() as reader:
         return compile_nnet3(read_nnet3(reader), source.options)
+
+
+def _from_gmm(source: ModelSource) -> Imported:
+    with source.network.reading_kaldi() as reader:
+        return convert_mixtures(read_mixtures(reader))
 
 
 def _from_onnx(source: ModelSource) -> Imported:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from bridge.cache import cached_model
-from bridge.errors import UnsupportedModelError, error_context
+from bridge.errors import InputError, UnsupportedModelError, error_context
 from bridge.kaldi.text import to_bytes, to_text
 from bridge.model.description import Description, StreamLayout, read_normalization, read_toolkit
 from bridge.model.device import Precision
@@ -46,6 +46,8 @@ def prepare(source: ModelSource, precision: Precision = "float32") -> tuple[Spli
             return lower_precision(content, precision)
 
     name = f"{file.digest} {source.model_id}"
+    if source.origin == "gmm" and precision != "float32":
+        raise InputError(f"{source.name} is a GMM, whose scores are differences of large sums: expected float32")
     if is_lowered:
         content = _cached(source, f"{name} {precision}", lowered)
     else:

@@ -97,7 +97,7 @@ class StreamLayout:
 class Description:
     """A model's origin, its signature, and what may be done to its inputs without changing a result."""
 
-    origin: Literal["nnet1", "nnet3", "onnx"]
+    origin: Literal["nnet1", "nnet3", "gmm", "onnx"]
     signature: Signature
     input_dim: int
     """0 if any will do; then `output_dim` is 0 too."""

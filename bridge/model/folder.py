@@ -20,6 +20,7 @@ from bridge.model.layout import (
     VOSK_FLAT,
     ZAMIA,
     Layout,
+    holds_mixtures,
     holds_network,
     layout_of,
 )
@@ -115,13 +116,17 @@ class ModelFolder:
     def _within(cls, folder: Path) -> Self:
         """The model in `folder`, or the only one in a folder further down, where unpacking an archive may leave it."""
         level = [_home(folder)]
+        if not _network_in(level[0]) and (path := folder / "final.mdl").is_file():
+            with path.open("rb") as file:
+                if holds_mixtures(file):
+                    return cls(path, folder)
         for _ in range(_MOST_NESTED):
             if len(found := [cls(network, path) for path in level if (network := _network_in(path))]) == 1:
                 return found[0]
             if found:
                 names = ", ".join(str(each.path) for each in found[:5])
                 raise InputError(f"{folder} holds {len(found)} models, such as {names}: expected the folder of one")
-            # The folders in a GMM's experiment are of other things.
+            # The folders beside a transition model are of other things.
             level = [path for above in level if not (above / "final.mdl").exists() for path in _subfolders(above)]
         archives = (f"; unpack {path.name}" for path in sorted(folder.iterdir()) if path.suffix in _ARCHIVES)
         names = ", ".join((*EXPERIMENT.networks, *VOSK.networks))

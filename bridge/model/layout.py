@@ -1,8 +1,10 @@
 """The layouts in which models are published or trained. A folder has one, and only that layout's files are read."""
 
 import mmap
+import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from bridge.errors import error_context
 from bridge.files import refuse_stand_in
@@ -104,3 +106,12 @@ def holds_network(path: Path) -> bool:
     with error_context(str(path)), path.open("rb") as file:
         refuse_stand_in(file)
         return path.stat().st_size > 0 and mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ).find(b"<Nnet3>") >= 0
+
+
+def holds_mixtures(file: IO[bytes]) -> bool:
+    """Whether Gaussian mixtures follow the transition model in an open .mdl file."""
+    if not file.seek(0, os.SEEK_END):
+        return False
+    with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
+        end = content.find(b"</TransitionModel>")
+        return end > 0 and b"<DIMENSION>" in content[end : end + 40]

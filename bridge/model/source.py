@@ -14,6 +14,7 @@ from bridge.model.description import Description
 from bridge.model.digests import cached_digest
 from bridge.model.import_options import ImportOptions
 from bridge.model.input_file import InputFile
+from bridge.model.layout import holds_mixtures
 from bridge.model.onnx_header import DESCRIPTION_KEY, SEAL_KEY, OnnxHeader, read_onnx_header, seal
 from bridge.model.preprocessor import waveform_options
 
@@ -38,12 +39,14 @@ class ModelFile(InputFile):
                 found = cached_digest("seal", self._key, lambda: seal(self._file, header))
                 self.is_sealed = header.metadata.get(SEAL_KEY) == found
 
-    def _format(self) -> Literal["nnet1", "nnet3", "onnx"]:
+    def _format(self) -> Literal["nnet1", "nnet3", "gmm", "onnx"]:
         self._file.seek(0)
         found = _KALDI_START.match(self._file.read(256))
         if not found:
             return "onnx"
         self.has_transition_model = found[1] == b"TransitionModel"
+        if self.has_transition_model and holds_mixtures(self._file):
+            return "gmm"
         return "nnet3" if found[1] in (b"Nnet3", b"TransitionModel") else "nnet1"
 
     def _read_header(self) -> OnnxHeader:
@@ -100,7 +103,7 @@ class ModelSource:
 
     @property
     def origin(self) -> str:
-        """nnet1, nnet3 or onnx: what the network is, or was imported from."""
+        """nnet1, nnet3, gmm or onnx: what the network is, or was imported from."""
         return self.network.description.origin if self.network.description else self.network.format
 
     def for_request(self, subsampling: int, *, looped: bool = False) -> "ModelSource":

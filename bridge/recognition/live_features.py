@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from bridge.arrays import Array
-from bridge.features.context import add_deltas
 from bridge.features.ivector import LiveIvectors
 from bridge.features.pauses import SILENT_POWER
 from bridge.frames.context import ContextWindow
@@ -28,7 +27,7 @@ class LiveFeatures:
     """One stream's features, CMVN, deltas and i-vectors."""
 
     def __init__(self, pipeline: FeaturePipeline, step_frames: int) -> None:
-        self._spectrum, self._deltas = pipeline.local_spectrum(), pipeline.deltas
+        self._spectrum, self._context = pipeline.local_spectrum(), pipeline.context
         self._normalisers, self._pauses = pipeline.normalisers(), pipeline.pause_finder()
         self.ivectors = LiveIvectors(pipeline.extractor) if pipeline.extractor else None
         self._step = step_frames * self._spectrum.shift
@@ -41,9 +40,9 @@ class LiveFeatures:
 
     def restart(self) -> None:
         """After a last step, take more audio of the same speaker."""
-        shift, reach = self._spectrum.shift, self._deltas.delta_order * self._deltas.delta_window if self._deltas else 0
+        shift, reach = self._spectrum.shift, self._context.reach if self._context else 0
         margin = -(-self._spectrum.length // shift) * shift
-        self._samples, self._delta_window = ContextWindow(margin, margin, shift), ContextWindow(reach, reach)
+        self._samples, self._frame_window = ContextWindow(margin, margin, shift), ContextWindow(reach, reach)
         self._waiting, self._frames, self._judged = np.empty(0, np.float32), 0, 0
         self.skipped_seconds = 0.0
         """The time of the first frame, from the start or the restart."""
@@ -102,7 +101,7 @@ class LiveFeatures:
             speech.counts[len(speech.counts) - len(features) :] &= is_sound[first : first + len(features)]
             for normaliser in self._normalisers:
                 features = normaliser.extend(features, speech)
-        if self._deltas:
-            window, new = self._delta_window.push(features, is_last=is_last)
-            features = add_deltas(window, self._deltas)[new]
+        if self._context:
+            window, new = self._frame_window.push(features, is_last=is_last)
+            features = self._context.apply(window)[new]
         return InputStep(features, ivector, is_last)

@@ -94,8 +94,12 @@ def _close_gaps(trellis: Trellis, survivors: Survivors, beam: float32, first: in
 
 
 @kernel
-def trace_back(trellis: Trellis, frame: int, token: int, path: Array) -> int:
-    """Fill `path` with the best links from a frame's `token` back to the start. Returns how many; -1 for too many."""
+def trace_back(trellis: Trellis, frame: int, token: int, path: Array, known: Array) -> tuple[int, int]:
+    """Fill `path` with the best links from a frame's `token` back to the start, or to where it joins an earlier path.
+
+    `known` has the state in which that path entered each frame. Returns how many links, or -1 for too many, and the
+    frame at which the paths join, or 0.
+    """
     for length in range(len(path)):
         # Of equal links the earliest is taken, since a later one may close a cycle of epsilons.
         for index in range(trellis.frames[frame].first_link, trellis.frames[frame + 1].first_link):
@@ -104,6 +108,9 @@ def trace_back(trellis: Trellis, frame: int, token: int, path: Array) -> int:
                 path[length], token = index, signed(link.source)
                 break
         if token == ORIGIN:
-            return length
-        frame -= token < trellis.frames[frame].first_token
-    return -1
+            return length, 0
+        if token < trellis.frames[frame].first_token:
+            if frame < len(known) and known[frame] == trellis.states[trellis.links[path[length]].target]:
+                return length, frame
+            frame -= 1
+    return -1, 0

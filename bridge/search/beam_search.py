@@ -8,7 +8,7 @@ from numpy import float32
 from bridge.allocator import release_free_memory
 from bridge.arrays import Array
 from bridge.errors import InputError
-from bridge.graph.layout import LOWEST_COST, UNREACHABLE, Graph
+from bridge.graph.layout import LABELS, LOWEST_COST, UNREACHABLE, Graph
 from bridge.graph.lookahead import LookaheadGraph
 from bridge.kaldi.transition_model import TransitionModel
 from bridge.lattice.lattice import Lattice
@@ -25,6 +25,7 @@ _LEAST_ROOM, _PREFERRED_MOST_ROOM = 1 << 18, 1 << 20
 _PREFERRED_INTERVAL, _LEAST_INTERVAL = 32, 8
 # A trellis of this size serves the next utterance too. A larger one makes way for the lattice.
 _KEPT_LINKS, _KEPT_FRAMES = 2 * _PREFERRED_MOST_ROOM, 10_000
+_STEP = np.dtype([("labels", LABELS), ("weight", "f4"), ("cost", "f4")])
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ class BeamSearch:
         self._graph = self._composed.start(graph) if isinstance(graph, LookaheadGraph) else graph
         self._frames_made = self._links_kept = self._links_after_full_pruning = 0
         self._pruned_at = (0, 0)
+        self._forget_path()
         self._work.slots.fill(0)
         self.advance(np.empty((0, self._pdf_count), float32))
 
@@ -102,6 +104,7 @@ class BeamSearch:
                 states = self._trellis.states[self._last_tokens() if self._frames_made else slice(0)]
                 arcs = self._trellis.links["arc"][: self._link_count()]
                 self._graph = self._composed.make_room(self._frames_made, states, arcs)
+                self._forget_path()  # the states have other numbers now
             self._work.slots.fill(0)
 
     @property
@@ -128,13 +131,25 @@ class BeamSearch:
         costs, finals = self._end_costs() if use_finals else (self._last_costs(), None)
         best = int(costs.argmin())
         token, size = int(trellis.frames[self.frames]["first_token"]) + best, 2 * self._frames_made + 16
-        while (length := trace_back(trellis, self.frames, token, path := np.empty(size, np.uint32))) < 0:
+        while (found := trace_back(trellis, self.frames, token, path := np.empty(size, np.uint32), self._entered))[
+            0
+        ] < 0:
             if size > self._link_count():
                 raise InputError("the graph has a cycle of epsilon arcs, which a lattice cannot hold")
             size *= 2
-        links = trellis.links[path[:length][::-1]]
-        labels, weights = graph.labels[links["arc"]], graph.arcs["weight"][links["arc"]].sum(dtype=float)
-        total = links["cost"].sum(dtype=float) + trellis.frames["offset"][: self._frames_made].sum(dtype=float)
+        new, joined = trellis.links[path[: found[0]][::-1]], found[1]
+        steps = np.empty(len(new), _STEP)
+        steps["labels"], steps["weight"], steps["cost"] = (
+            graph.labels[new["arc"]],
+            graph.arcs["weight"][new["arc"]],
+            new["cost"],
+        )
+        kept = np.flatnonzero(self._path["labels"]["transition_id"])[joined - 1] + 1 if joined else 0
+        self._path = np.concatenate([self._path[:kept], steps], dtype=_STEP)
+        entered = trellis.states[new["target"][steps["labels"]["transition_id"] != 0]]
+        self._entered = np.concatenate([self._entered[: joined + 1], entered])
+        labels, weights = self._path["labels"], self._path["weight"].sum(dtype=float)
+        total = self._path["cost"].sum(dtype=float) + trellis.frames["offset"][: self._frames_made].sum(dtype=float)
         words, alignment = (ids[ids != 0] for ids in (labels["word"], labels["transition_id"]))
         return BestPath(words, alignment, weights + (0 if finals is None else float(finals[best])), total - weights)
 
@@ -151,6 +166,10 @@ class BeamSearch:
             self._allocate()
             release_free_memory()
         return lattice
+
+    def _forget_path(self) -> None:
+        """Drop the last best path, and the state in which it entered each frame. The next is traced back only to it."""
+        self._path, self._entered = np.empty(0, _STEP), np.zeros(1, np.uint32)
 
     def _allocate(self) -> None:
         self._room = _LEAST_ROOM

@@ -78,8 +78,16 @@ def find_setup(model_folder: ModelFolder, source: ModelSource, overrides: Decode
             f"{model_folder.network} looks like a chain model, but {model_folder.path} records no subsampling, "
             "in frame_subsampling_factor or conf/model.conf: give --frame-subsampling-factor, which is 3 for most"
         )
-    counts = None if is_nnet3 else chosen_file(overrides.class_frame_counts, None if ctc else model_folder.counts)
-    if not (is_nnet3 or ctc or counts) and overrides.class_frame_counts is None:
+    if description.origin == "gmm" and model_folder.network.name == "final.mdl" and model_folder.file("final.alimdl"):
+        raise UnknownSettingError(
+            f"{model_folder.network} needs each speaker's fMLLR transform: run steps/decode_fmllr.sh under the env "
+            "line, or name final.alimdl, which needs none"
+        )
+    needs_no_counts = is_nnet3 or description.origin == "gmm"
+    counts = (
+        None if needs_no_counts else chosen_file(overrides.class_frame_counts, None if ctc else model_folder.counts)
+    )
+    if not (needs_no_counts or ctc or counts) and overrides.class_frame_counts is None:
         if description.origin == "nnet1" or (home.counts and not overrides.srcdir):
             raise UnknownSettingError(
                 f"{model_folder.path}: expected ali_train_pdf.counts, for the priors: "
@@ -180,7 +188,7 @@ def _refuse_unknown_cmvn(setup: DecodeSetup, at_home: DecodeSetup) -> None:
         says_nothing
         and not setup.online_cmvn
         and (at_home.cmvn is not None or at_home.online_cmvn)
-        and not at_home.options("delta_opts")
+        and at_home.deltas is None
     ):
         raise UnknownSettingError(
             f"{at_home.model_folder.path} asks for CMVN, but the model is in another folder: "

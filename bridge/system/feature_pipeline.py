@@ -5,10 +5,10 @@ import numpy as np
 from bridge.arrays import Array
 from bridge.errors import InputError, error_context
 from bridge.features.cmvn import OnlineCmvn, SpeakerCmvn
-from bridge.features.context import add_deltas
+from bridge.features.context import Deltas, Lda
 from bridge.features.front_end import find_front_end, load_extractor
 from bridge.features.ivector import SpeakerIvectors
-from bridge.features.options import CmvnOptions, DeltaOptions
+from bridge.features.options import CmvnOptions, DeltaOptions, SpliceOptions
 from bridge.features.pauses import PauseFinder
 from bridge.features.spectrum import KaldiSpectrum
 from bridge.kaldi.cmvn import read_cmvn_stats
@@ -31,7 +31,10 @@ class FeaturePipeline:
         with error_context(f"the CMVN or delta options of {folder.path}"):
             self._online_options = parse_arguments(CmvnOptions, online_words)[0]
             self._cmvn = None if setup.cmvn is None else parse_arguments(CmvnOptions, setup.cmvn)[0]
-            self.deltas = parse_arguments(DeltaOptions, words)[0] if (words := setup.options("delta_opts")) else None
+            deltas = None if setup.deltas is None else Deltas(parse_arguments(DeltaOptions, setup.deltas)[0])
+            splice = parse_arguments(SpliceOptions, setup.options("splice_opts") if setup.lda else [])[0]
+        self.context = Lda(splice, setup.lda, self.front_end.dim) if setup.lda and self.front_end else deltas
+        """The last step before the model, if that joins each frame with its neighbours."""
         self._global_stats = read_cmvn_stats(stats) if stats and self.front_end else None
         if not self.front_end:
             return
@@ -93,4 +96,4 @@ class FeaturePipeline:
         """The network's input for a speaker's next `features`, of which `counts` marks the speech."""
         for normaliser in normalisers:
             features = normaliser.apply(features, counts)
-        return add_deltas(features, self.deltas) if self.deltas else features
+        return self.context.apply(features) if self.context else features

@@ -28,7 +28,7 @@ def system_files(folder: ModelFolder, overrides: DecodeOverrides) -> list[Path]:
         paths += extractor_files(extractor) if (extractor := find_extractor(folder, overrides.features)) else []
     with contextlib.suppress(BridgeError):
         words, stats = folder.online_cmvn or ([], folder.network)
-        options = filter(None, map(folder.recipe_file, ("cmvn_opts", "online_cmvn_opts", "delta_opts")))
+        options = filter(None, map(folder.recipe_file, ("cmvn_opts", "online_cmvn_opts", "delta_opts", "splice_opts")))
         words = [*words, *(word for path in options for word in config_words(path))]
         paths += [stats, *(Path(word.removeprefix("--config=")) for word in words if word.startswith("--config="))]
     return sorted({path.absolute() for path in paths if os.path.isfile(path)})

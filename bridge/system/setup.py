@@ -56,6 +56,8 @@ def _recipe_beams(description: Description, is_ctc: bool) -> RecipeBeams:
     """The beams that Kaldi's recipes use for this kind of model. A chain model is one that stores no priors."""
     if is_ctc:
         return RecipeBeams(acoustic_scale=1.0)
+    if description.origin == "gmm":
+        return RecipeBeams(acoustic_scale=0.083333, beam=13.0, lattice_beam=6.0)
     if description.origin != "nnet3":
         return RecipeBeams(beam=13.0)
     return RecipeBeams() if description.priors else _CHAIN_BEAMS
@@ -105,8 +107,21 @@ class ModelSetup:
         options = self.options("cmvn_opts")
         # steps/nnet3/decode.sh applies it whenever the file exists, and steps/nnet/decode.sh unless it is empty.
         is_asked = options or (self.description.origin == "nnet3" and self.model_folder.recipe_file("cmvn_opts"))
+        is_asked = is_asked or self.description.origin == "gmm"
         is_off = "--norm-means=false" in options and "--norm-vars=true" not in options
         return options if is_asked and not is_off and not self.model_folder.recipe_file("online_cmvn") else None
+
+    @property
+    def lda(self) -> Path | None:
+        """The matrix that a GMM's spliced frames are multiplied by, if it has one."""
+        return self.model_folder.recipe_file("final.mat") if self.description.origin == "gmm" else None
+
+    @property
+    def deltas(self) -> list[str] | None:
+        """The options of add-deltas, if it is applied. Kaldi's scripts give deltas to every GMM that has no LDA."""
+        if self.description.origin == "gmm":
+            return None if self.lda else self.options("delta_opts")
+        return self.options("delta_opts") or None
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from bridge.lattice.paths import path_alignment, path_words
 from bridge.lattice.reader import read_lattice
 
 from speech_systems import SYSTEM
-from support import BRIDGE, bridge, refused, run, shell, write_table
+from support import BRIDGE, bridge, refused, run, server, shell, write_table
 
 ENV = f'eval "$({BRIDGE} env)"; set -o pipefail; '
 NETWORK = "--feature-transform=exp/final.feature_transform --class-frame-counts=exp/ali_train_pdf.counts"
@@ -57,6 +57,48 @@ def test_the_gmm_decoder(gmm, model):
     assert len(likelihoods) == 6
     for name in ("gmm-latgen-faster", "gmm-latgen-faster-parallel --num-threads=2"):
         assert decode(ENV, name) == (*expected, pytest.approx(likelihoods, abs=1e-3))
+
+
+def test_the_gmm_decoder_with_a_graph_for_each_utterance(gmm):
+    shell(
+        f"""cd {SYSTEM}/lang; compile-train-graphs --read-disambig-syms=disambig.int --transition-scale=1 \
+          --self-loop-scale=0.1 tree $OLDPWD/gmm.mdl L_disambig.fst ark:$OLDPWD/words ark:$OLDPWD/graphs"""
+    )
+    command = "gmm-latgen-faster --beam=40 --lattice-beam=2 gmm.mdl ark:graphs ark:feats ark:lat"
+    theirs, ours = (re.findall(r"for utterance \S+ is (\S+)", shell(line + command).stderr) for line in ("", ENV))
+    assert len(theirs) == 6
+    assert list(map(float, ours)) == pytest.approx(list(map(float, theirs)), abs=1e-3)
+
+
+@pytest.mark.parametrize("step", ["add-deltas ark:- ark:-", "splice-feats $(cat tri/splice_opts) ark:- ark:- | $lda"])
+def test_every_command_takes_a_gmms_folder(aligned, step):
+    shell("mkdir tri; cp exp/{mfcc.conf,cmvn_opts} tri; cp -r graph tri")
+    if "splice" in step:
+        Path("tri/splice_opts").write_text("--left-context=2 --right-context=1\n")
+        rows = np.random.default_rng(0).normal(0, 0.1, (30, 53))
+        Path("tri/final.mat").write_text("[\n" + "\n".join(" ".join(map(str, row)) for row in rows) + " ]\n")
+    expected = shell(
+        f"""set -e; lda='transform-feats tri/final.mat ark:- ark:-'; cat feats | {step} > input
+        copy-transition-model --binary=false exp/final.mdl - | sed -n '/<Topology>/,/<\\/Topology>/p' > topo
+        gmm-init-model-flat --dim=$(feat-to-dim ark:input -) {SYSTEM}/lang/tree topo 0.mdl ark:input
+        gmm-acc-stats-ali 0.mdl ark:input ark:ali acc
+        gmm-est --update-flags=mw --min-gaussian-occupancy=0 --mix-up=500 --min-count=0 0.mdl acc tri/final.mdl
+        gmm-latgen-faster --acoustic-scale=0.083333 --beam=13 --max-active=7000 --lattice-beam=1 --allow-partial \
+          --word-symbol-table=graph/words.txt tri/final.mdl graph/HCLG.fst ark:input ark:lat 2> log
+        grep -vE '^(LOG|WARNING|gmm-)' log"""
+    ).stdout
+    bridge("decode", "--model=tri", "--data=data", "--out=decode")
+    assert Path("decode/text").read_text().split() == expected.split()
+    bridge("import", "--verify", "tri/final.mdl", "gmm.onnx")
+    key, words = next(iter(read_map("decode/text").items()))
+    with server("tri") as process:
+        for where in ("--model=tri", f"--server={process.address}"):
+            for mode in ([], ["--live", "--rate=8000"]):
+                heard = bridge("transcribe", where, *mode, SYSTEM / f"test/wav/{key}.wav").stdout.split()
+                assert len(set(heard) & set(words.split())) > len(set(words.split())) / 2
+    assert "expected float32" in refused("decode", "--model=tri", "--data=data", "--out=other", "--precision=int8")
+    shell("cp tri/final.mdl tri/final.alimdl")
+    assert "fMLLR" in refused("decode", "--model=tri", "--data=data", "--out=other")
 
 
 def test_a_bad_gmm_or_other_features_are_named(gmm):

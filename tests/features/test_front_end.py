@@ -9,7 +9,7 @@ import pytest
 import soundfile
 
 from bridge.features.cmvn import OnlineCmvn, SpeakerCmvn
-from bridge.features.context import add_deltas
+from bridge.features.context import Deltas
 from bridge.features.ivector import IvectorExtractor, SpeakerIvectors
 from bridge.features.options import CmvnOptions, DeltaOptions, IvectorOptions
 from bridge.features.toolkits import NemoSpectrum
@@ -118,7 +118,7 @@ def test_cmvn_is_kaldis(words):
 def test_deltas_are_kaldis(words):
     table, options = random_table([1, 3, 40], 4), parse_arguments(DeltaOptions, words)[0]
     theirs = outputs("add-deltas", *words, write_table("ark:f", table))
-    assert_same({key: add_deltas(x, options) for key, x in table.items()}, theirs)
+    assert_same({key: Deltas(options).apply(x) for key, x in table.items()}, theirs)
 
 
 def test_pitch_is_appended():
