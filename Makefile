@@ -41,7 +41,7 @@ demo: install kaldi ## transcribe recorded speech; then decode it through the se
 demo-system: kaldi ## train the demo's system again
 	$(WITH_KALDI) bash $(DEMO)/run.sh $(ROOT)/build/demo-recipe $(DEMO)/system
 
-$(ROOT)/.venv/torch $(ROOT)/.venv/bench: $(INSTALLED)
+$(ROOT)/.venv/torch: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --constraint $(ROOT)/requirements.lock --editable '$(ROOT)[$(@F)]'
 	@touch $@
 
@@ -67,7 +67,7 @@ lint: install ## ruff, strict mypy and the import order
 	cd $(ROOT) && .venv/bin/ruff check && .venv/bin/ruff format --check
 	cd $(ROOT) && .venv/bin/mypy && .venv/bin/lint-imports
 
-bench: $(ROOT)/.venv/bench kaldi ## measure speed and memory beside Kaldi and Vosk [SYSTEM= COMPOSED= DEVICE=]
+bench: install kaldi ## measure speed and memory beside Kaldi and Vosk [SYSTEM= COMPOSED= DEVICE=]
 	PYTHONPATH=$(ROOT) $(BIN)/python -P -m benchmarks $${SYSTEM:+--system="$$SYSTEM"} \
 	  $${COMPOSED:+--composed="$$COMPOSED"} $${DEVICE:+--device="$$DEVICE"}
 

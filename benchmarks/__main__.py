@@ -17,6 +17,7 @@ from benchmarks.report import HEADER, plot
 from benchmarks.rescoring import Rescoring
 from benchmarks.sizes import Sizes
 from benchmarks.suites import ROOT, Bench
+from benchmarks.vosk_fronts import VoskFronts
 from bridge.engine.engine import Engine, EngineResources
 from bridge.kaldi.programs import use_kaldi
 from bridge.kaldi.text import write_lines
@@ -36,7 +37,7 @@ DECODE_SUITES = (
 )
 AUDIO_SUITES = ("transcripts", "beams", "online2", "reading", "features", "live")
 SIZE_SUITES = ("tiny", "mkgraph")
-SYSTEM_SUITES = (*AUDIO_SUITES, "composed", *DECODE_SUITES, "rescoring", "interfaces")
+SYSTEM_SUITES = (*AUDIO_SUITES, "composed", *DECODE_SUITES, "rescoring", "interfaces", "vosk")
 SUITES = (*SYSTEM_SUITES, "networks", "serving", "transport", "scaling", "jobs", *SIZE_SUITES, "accuracy")
 GPU_SUITES = ("served", "jobs", "accuracy")
 
@@ -83,6 +84,7 @@ def main() -> None:
             if (system / "published").exists():
                 measured |= dict.fromkeys(AUDIO_SUITES, Recognition(system, args.rounds))
                 measured["interfaces"] = Interfaces(Decodes(system, args.device, args.rounds))
+                measured["vosk"] = VoskFronts(system, args.rounds)
             if composed:
                 measured["composed"] = Composed(composed, system, args.rounds)
             elif "composed" in suites:

@@ -1,4 +1,4 @@
-"""Send WAV files at their real pace, in 100 ms packets. Usage: (vosk MODEL | bridge ADDR) STREAMS WAV...
+"""Send WAV files at their real pace, in 100 ms packets. Usage: (vosk MODEL | bridge ADDR | socket URL) STREAMS WAV...
 
 Prints each one's words, and the seconds from its last packet to its last result.
 """
@@ -28,6 +28,20 @@ def _on_server(address: str) -> Recognise:
     return recognise
 
 
+def _on_socket(url: str) -> Recognise:
+    from websockets.sync.client import connect
+
+    def recognise(packets: Iterable[bytes], rate: int) -> list[dict[str, object]]:
+        with connect(url, proxy=None, compression=None, max_queue=None, ping_interval=None, open_timeout=None) as link:
+            link.send(json.dumps({"config": {"sample_rate": rate}}))
+            for packet in packets:
+                link.send(packet)
+            link.send('{"eof" : 1}')
+            return vosk_peer.words_of(map(str, link))
+
+    return recognise
+
+
 def _feed(recognise: Recognise, name: str) -> str:
     (packets, rate), due = vosk_peer.read_packets(name, 0), time.monotonic()
 
@@ -44,7 +58,8 @@ def _feed(recognise: Recognise, name: str) -> str:
 
 if __name__ == "__main__":
     side, where, streams, *names = sys.argv[1:]
-    chosen = partial(vosk_peer.recognise, vosk_peer.load(where)) if side == "vosk" else _on_server(where)
+    remote = {"bridge": _on_server, "socket": _on_socket}.get(side)
+    chosen = remote(where) if remote else partial(vosk_peer.recognise, vosk_peer.load(where))
     with ThreadPoolExecutor(int(streams)) as pool:
         for number in range(int(streams)):  # callers do not all begin at the same moment
             pool.submit(time.sleep, number / int(streams))

@@ -113,3 +113,10 @@ def server(*arguments: str) -> Iterator[tuple[str, int]]:
                 yield address, process.pid
             finally:
                 process.terminate()
+
+
+def usage(pid: int) -> tuple[float, float]:
+    """A process's CPU seconds, and its megabytes apart from mapped files."""
+    ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    kilobytes = re.findall(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]
+    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK"), int(kilobytes) / 1024

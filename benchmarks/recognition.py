@@ -1,15 +1,13 @@
 """From audio to words with a published model, beside Vosk; and the front end alone, beside Kaldi's programs."""
 
 import json
-import os
-import re
 import shlex
 import shutil
 import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -19,13 +17,13 @@ import numpy as np
 import soundfile
 
 from benchmarks.decodes import Decodes
-from benchmarks.measuring import alternate, difference, measure, server
+from benchmarks.measuring import alternate, difference, measure, server, usage
 from benchmarks.report import Row
 from benchmarks.suites import ROOT, costs
+from benchmarks.word_errors import read_hypotheses, score
 from benchmarks.workloads import BRIDGE
 from bridge.audio.files import AudioFile
 from bridge.features.front_end import FeatureOverrides, find_extractor, find_front_end
-from bridge.kaldi import programs
 from bridge.kaldi.options import to_arguments
 from bridge.kaldi.text import read_map, write_lines, write_map
 from bridge.model.cores import usable_cores
@@ -41,9 +39,6 @@ _FILE_KINDS = (
     ("all.m4a", "aac", 44100, "stereo"),
     ("all.webm", "libopus", 48000, "mono"),
 )
-
-# Each recording's words, with their confidences.
-Hypotheses = Mapping[str, Sequence[tuple[str, float]]]
 
 
 @dataclass
@@ -62,15 +57,15 @@ class Recognition:
         theirs = measure(f"{shlex.join(peer)} > vosk.json", cores=1)
         (cost,) = alternate(self.rounds, [ours], cores=1)
         yield Row("`transcribe`, against Vosk", theirs.cpu_seconds / cost.cpu_seconds, 5, costs(cost, theirs))
-        sides = [_read_hypotheses(Path(name)) for name in ("ours.json", "vosk.json")]
+        sides = [read_hypotheses(Path(name)) for name in ("ours.json", "vosk.json")]
         keys = sorted(sides[0])
         for name, subset in (("Its word errors", keys), ("The same on every second recording", keys[1::2])):
-            (wer, auc), (their_wer, their_auc) = (self._score(side, subset) for side in sides)
+            (wer, auc), (their_wer, their_auc) = (score(self.system, side, subset) for side in sides)
             details = f"WER {wer:.2f} against {their_wer:.2f}; AUC of confidence {auc:.3f} against {their_auc:.3f}"
             yield Row(f"{name}, against Vosk's", wer / their_wer, 1, details, is_cost=True)
         measure(int8 := f"KALDI_BRIDGE_PRECISION=int8 {ours}")
         (lowered,) = alternate(self.rounds, [int8], cores=1)
-        wer, exact = (self._score(side, keys)[0] for side in (_read_hypotheses(Path("ours.json")), sides[0]))
+        wer, exact = (score(self.system, side, keys)[0] for side in (read_hypotheses(Path("ours.json")), sides[0]))
         details = f"{costs(lowered, cost)}; WER {wer:.2f} against {exact:.2f}"
         yield Row("`transcribe` in int8, against float32", cost.cpu_seconds / lowered.cpu_seconds, None, details)
 
@@ -164,16 +159,16 @@ class Recognition:
 
         streams, their_streams = (round(_BUSY * usable_cores() / cost) for cost in (_OUR_COST, _VOSK_COST))
         with server(model, "--device=cpu") as (address, pid):
-            samples, is_done = [_usage(pid)], threading.Event()
+            samples, is_done = [usage(pid)], threading.Event()
 
             def watch() -> None:
                 while not is_done.wait(0.2):
-                    samples.append(_usage(pid))
+                    samples.append(usage(pid))
 
             threading.Thread(target=watch, daemon=True).start()
             clients = measure(feeder("bridge", address, streams, waves * _LIVE_PASSES))
             is_done.set()
-            total = _usage(pid)[0] - samples[0][0] + clients.cpu_seconds
+            total = usage(pid)[0] - samples[0][0] + clients.cpu_seconds
         # The middle half of the run has all its streams.
         spent, quarter = [seconds for seconds, _ in samples], len(samples) // 4
         share = (spent[3 * quarter] - spent[quarter]) / (spent[-1] - spent[0]) * len(samples) / (2 * quarter)
@@ -190,8 +185,8 @@ class Recognition:
         )
         details = f"{streams} streams, cores {busy:.0%} busy; Vosk {their_latency:.0f} ms with {their_streams}"
         yield Row("Last packet to final result, 95th percentile", float(latency), 300, details, True, " ms")
-        sides = [_read_hypotheses(Path(name)) for name in ("bridge.json", "vosk.json")]
-        wer, their_wer = (self._score(side, sorted(side))[0] for side in sides)
+        sides = [read_hypotheses(Path(name)) for name in ("bridge.json", "vosk.json")]
+        wer, their_wer = (score(self.system, side, sorted(side))[0] for side in sides)
         yield Row("Live WER", wer, round(their_wer + 0.5, 2), f"{wer:.2f} against Vosk's {their_wer:.2f}", True, "%")
         megabytes = (max(memory for _, memory in samples) - samples[0][1]) / streams
         yield Row("The server's memory for each stream", megabytes, 20, "", True, " MB")
@@ -214,18 +209,6 @@ class Recognition:
         flags = [*to_arguments(options), "--ivector-extraction-config=ivector.conf"]
         return shlex.join(["online2-wav-nnet3-latgen-faster", *flags, *files, "ark:/dev/null"])
 
-    def _score(self, hypotheses: Hypotheses, keys: Sequence[str]) -> tuple[float, float]:
-        """The WER, and the chance that a right word has a higher confidence than a wrong one."""
-        references = read_map(self.system / "data/text", allow_empty=True)
-        write_map(Path("ref"), ((key, " ".join(_normalised(references[key]))) for key in keys))
-        write_map(Path("hyp"), ((key, " ".join(word for word, _ in hypotheses[key])) for key in keys))
-        wer = float(programs.run(["compute-wer", "--text", "ark:ref", "ark:hyp"]).split()[1])
-        lines = programs.run(["align-text", "ark:ref", "ark:hyp", "ark,t:-"]).splitlines()
-        pairs = [pair.split() for line in lines for pair in line.partition(" ")[2].split(" ; ") if pair.strip()]
-        is_right = np.array([reference == word for reference, word in pairs if word != "<eps>"])
-        confidences = np.array([confidence for key in keys for _, confidence in hypotheses[key]])
-        return wer, float(np.sign(confidences[is_right][:, None] - confidences[~is_right]).mean() + 1) / 2
-
 
 def _with_beams(model: ModelFolder, folder: Path, beams: tuple[int, int, int]) -> Path:
     """A published model in Vosk's layout, with that beam, max-active and lattice beam."""
@@ -241,20 +224,3 @@ def _with_beams(model: ModelFolder, folder: Path, beams: tuple[int, int, int]) -
     options |= {"acoustic_scale": 1, "frame_subsampling_factor": model.subsampling}
     write_lines(folder / "conf/model.conf", [*to_arguments(options), "--endpoint.silence-phones=1:2:3:4:5:6:7:8:9:10"])
     return folder
-
-
-def _usage(pid: int) -> tuple[float, float]:
-    """A process's CPU seconds, and its megabytes apart from mapped files."""
-    ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-    kilobytes = re.findall(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]
-    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK"), int(kilobytes) / 1024
-
-
-def _read_hypotheses(path: Path) -> Hypotheses:
-    results = map(json.loads, path.read_bytes().splitlines())
-    return {r["key"]: [(part, w["confidence"]) for w in r["words"] for part in _normalised(w["word"])] for r in results}
-
-
-def _normalised(text: str) -> list[str]:
-    """In lower case, without <tags>, and cut at all but letters, digits and apostrophes."""
-    return re.sub(r"<[^>]*>|[^\w']|_", " ", text.lower()).split()

@@ -25,7 +25,12 @@ def recognise(model: Any, packets: Iterable[bytes], rate: int) -> list[dict[str,
     recognizer = vosk.KaldiRecognizer(model, rate)
     recognizer.SetWords(True)
     results = [recognizer.Result() for packet in packets if recognizer.AcceptWaveform(packet)]
-    found = (word for result in (*results, recognizer.FinalResult()) for word in json.loads(result).get("result", []))
+    return words_of([*results, recognizer.FinalResult()])
+
+
+def words_of(results: Iterable[str]) -> list[dict[str, object]]:
+    """The words in some of Vosk's answers."""
+    found = (word for result in results for word in json.loads(result).get("result", []))
     return [{"word": word["word"], "confidence": word["conf"]} for word in found]
 
 

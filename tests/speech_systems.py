@@ -114,8 +114,7 @@ def audio_data(count=6):
 
 def copy_demo():
     """The demo as `model`, with its own graph. Returns the ids of the words that a language model has."""
-    shutil.copytree(SYSTEM / "exp", "model")
-    shutil.copytree(SYSTEM / "graph", "model/graph")
+    demo_folder("model")
     audio_data()
     ids = read_map("model/graph/words.txt")
     ids |= {word: str(len(ids) + index) for index, word in enumerate(["<s>", "</s>"]) if word not in ids}
@@ -132,3 +131,15 @@ def add_rescoring(ids, forbidden=None):
         "arpa-to-const-arpa", f"--bos-symbol={ids['<s>']}", f"--eos-symbol={ids['</s>']}", "lm", "model/rescore/G.carpa"
     )
     run("fstcompile", "-", "model/rescore/G.fst", input="".join(f"0 0 {n} {n}\n" for n in ids.values()) + "0\n")
+
+
+def demo_folder(folder):
+    """The demo as one folder, with its own graph."""
+    shutil.copytree(SYSTEM / "exp", folder)
+    shutil.copytree(SYSTEM / "graph", Path(folder, "graph"))
+    return Path(folder)
+
+
+def packets(audio, size=1600):
+    data = audio if isinstance(audio, bytes) else audio.tobytes()
+    return [data[start : start + size] for start in range(0, len(data), size)]

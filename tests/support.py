@@ -192,3 +192,14 @@ def script(path, text):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_text(f"#!/bin/bash\n{text}\n")
     Path(path).chmod(0o755)
+
+
+@contextlib.contextmanager
+def http_server(*arguments, host="127.0.0.1", **kwargs):
+    """A `server` with an HTTP port, whose address is `.url`, or `.ws` for sockets. Its log is in server.log."""
+    with open("server.log", "w") as log, server(*arguments, f"--http={host}:0", stderr=log, **kwargs) as process:
+        process.log = Path(log.name).absolute()
+        process.url = re.search(r"WebSocket at (\S+)/", process.log.read_text())[1]
+        process.ws = process.url.replace("http", "ws", 1)
+        yield process
+        assert "Traceback" not in process.log.read_text()

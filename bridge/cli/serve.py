@@ -13,9 +13,10 @@ from bridge.cli.arguments import make_parser, positive
 from bridge.cli.device_arguments import add_resource_arguments, resources_from
 from bridge.cli.system_arguments import add_recognition_arguments, overrides_from
 from bridge.engine.engine import Engine
+from bridge.errors import InputError
 from bridge.kaldi.streams import real_stdout, reserve_stdout
-from bridge.rpc.address import ENVIRONMENT_VARIABLE, TOKEN_VARIABLE, Address, default_address, parse_address
-from bridge.server.auth import Access
+from bridge.rpc.address import ENVIRONMENT_VARIABLE, TOKEN_VARIABLE, Address, TcpAddress, default_address, parse_address
+from bridge.server.auth import Access, TlsFiles
 from bridge.server.lifecycle import note_hangups, serve_until_signalled, serving
 from bridge.server.metrics import Monitor, metrics_address
 from bridge.server.registry import Registry
@@ -28,7 +29,9 @@ def run(argv: list[str]) -> None:
     hangups = note_hangups()
     args = _parser().parse_intermixed_args(argv[1:])
     address = parse_address(args.listen) if args.listen else default_address()
-    access = Access.require(address, args.token_file, args.tls_cert, args.tls_key, insecure=args.insecure)
+    http_address = _http_address(args.http, args.allow_origin)
+    tls = TlsFiles.find(args.tls_cert, args.tls_key, [address, http_address])
+    access = Access.require(address, args.token_file, tls, insecure=args.insecure)
     metrics = metrics_address(args.metrics, args.insecure) if args.metrics else None
     origins = {
         name: ModelOrigin(model, args.feature_transform, overrides_from(args))
@@ -39,13 +42,31 @@ def run(argv: list[str]) -> None:
         monitor = Monitor()
         if metrics:
             log.info("Metrics are at http://%s/metrics", stack.enter_context(monitor.listening(metrics)))
+        http = None
+        if http_address:
+            from bridge.server.http.port import HttpPort  # aiohttp is slow to import
+
+            http_access = Access.require(http_address, args.token_file, tls, insecure=args.insecure)
+            http = stack.enter_context(HttpPort(http_address, http_access, args.allow_origin, args.http_sample_rate))
         engine = stack.enter_context(Engine(resources_from(args)))
         registry = Registry(
             engine, {name: functools.partial(ServedModel.load, engine, o) for name, o in origins.items()}
         )
-        monitor.server = stack.enter_context(serving(registry, address, access, logging.INFO, args.max_live_streams))
+        monitor.server = stack.enter_context(
+            serving(registry, address, access, logging.INFO, args.max_live_streams, http)
+        )
         reuse_message_memory()
         serve_until_signalled(monitor.server, args.drain_seconds, _announce, hangups)
+
+
+def _http_address(text: str | None, origins: list[str]) -> TcpAddress | None:
+    if not text:
+        if origins:
+            raise InputError("--allow-origin needs --http")
+        return None
+    if not isinstance(address := parse_address(f"localhost:{text}" if text.isdigit() else text), TcpAddress):
+        raise InputError(f"--http {text}: expected HOST:PORT")
+    return address
 
 
 def _announce(address: Address) -> None:
@@ -64,6 +85,16 @@ def _parser() -> argparse.ArgumentParser:
     add("--feature-transform", metavar="FILE", help="put this in front of every model")
     add("--metrics", metavar="[HOST:]PORT", help="for /metrics, /healthz and /readyz (default host: 127.0.0.1)")
     add("--drain-seconds", type=float, default=30, metavar="S", help="after SIGTERM, time for open streams (30)")
+    add = parser.add_argument_group(
+        "HTTP: vosk-server's WebSocket protocol, OpenAI's transcriptions, and a page"
+    ).add_argument
+    add("--http", metavar="[HOST:]PORT", help="also answer there; Vosk's port is 2700 (default host: localhost)")
+    add(
+        "--http-sample-rate", type=positive(int), default=8000, metavar="HZ", help="for a socket that names none (8000)"
+    )
+    add(
+        "--allow-origin", action="append", default=[], metavar="URL", help="let this site's pages call; may be repeated"
+    )
     add_resource_arguments(parser)
     add_recognition_arguments(parser)
     add = parser.add_argument_group("access; beyond loopback, the first three or the last are needed").add_argument

@@ -47,7 +47,7 @@ class CarriedNetwork:
     ) -> None:
         self._engine, self._description, self.subsampling = model.engine, model.description, subsampling
         content, self.layout = prepare_stream(model.source, subsampling, least_frames, self._engine.precision)
-        self.step_frames = self.layout.step_frames
+        self.step_frames, self.lookahead = self.layout.step_frames, self.layout.lookahead
         # A step is too small to share among threads.
         self._runners = self._engine.place(model.name, content, self._warm_up, threads=1)
         self._states = StateStore(self._runners, self.layout.states)
@@ -65,8 +65,7 @@ class CarriedNetwork:
         def run(device: Device, batch: Sequence[Piece]) -> list[Matrix]:
             return self._run(self._runners[device], page.tables, batch)
 
-        (future,) = self._engine.scheduler.submit([piece], Work(run, page, (page.device,), is_live=True), profile)
-        scores = future.result()
+        scores = self._engine.scheduler.run_step(piece, Work(run, page, (page.device,), is_live=True), profile)
         return np.concatenate(list(self._postprocessor.apply("live", [scores], len(scores))))
 
     def _run(self, runner: Runner, tables: Tables, batch: Sequence[Piece]) -> list[Matrix]:
@@ -124,6 +123,7 @@ class WindowedNetwork:
         self._unit = int(np.lcm(subsampling, chunking.modulus if chunking else 1))
         self.step_frames = -(-_LEAST_STEP_FRAMES // self._unit) * self._unit
         self._context = model.description.context or self._probe_context()
+        self.lookahead = self._context[1]
 
     def start(self, profile: Profile) -> NetworkStream:
         """A new stream, whose share of the batches is added to `profile`."""

@@ -14,7 +14,7 @@ from bridge.errors import DeviceLostError, OutOfMemoryError
 from bridge.forward.profile import Profile
 from bridge.forward.request import Matrix
 from bridge.frames.batches import Budget, next_batch
-from bridge.model.device import Device
+from bridge.model.device import CPU, Device
 
 # Planning looks no further into the queue, so that its cost does not grow with the queue.
 _HORIZON = 512
@@ -98,6 +98,22 @@ class Scheduler:
             self._changed.notify_all()
         return [task.future for task in tasks]
 
+    def run_step(self, piece: Piece, work: Work, profile: Profile) -> Matrix:
+        """The output of a live stream's step. On the CPU, one that need not wait for company runs on this thread."""
+        with self._changed:
+            if is_alone := work.devices == (CPU,) and not (self._closed or self._is_crowded):
+                self._recent_streams.append(profile)
+        if not is_alone:
+            return self.submit([piece], work, profile)[0].result()
+        task = _Task(piece, work, Profile())  # a stream's profile has only the time of other threads
+        (output,) = work.run(CPU, [piece])
+        self._account(self.lanes[CPU], [task], task.since, piece.frames)
+        return output
+
+    @property
+    def _is_crowded(self) -> bool:
+        return len(set(map(id, self._recent_streams))) > _LIVE_COMPANY
+
     def close(self) -> None:
         """Cancel what is waiting, and wait for what is running."""
         with self._changed:
@@ -137,7 +153,7 @@ class Scheduler:
     def _delay(self, queue: list[_Task]) -> float:
         """How much longer live steps should wait for company."""
         has_bulk = any(tasks and not is_live for (is_live, _), tasks in self._queues.items())
-        if has_bulk or len(queue) >= _LIVE_COMPANY or len(set(map(id, self._recent_streams))) <= _LIVE_COMPANY:
+        if has_bulk or len(queue) >= _LIVE_COMPANY or not self._is_crowded:
             return 0
         return queue[0].since + _LIVE_WAIT_SECONDS - time.perf_counter()
 

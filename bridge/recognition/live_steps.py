@@ -9,7 +9,7 @@ from bridge.arrays import Array
 from bridge.features.ivector import SILENCE_WEIGHT
 from bridge.forward.profile import Profile
 from bridge.recognition.listening import Pending, lattice_result
-from bridge.recognition.live_features import InputStep, LiveFeatures
+from bridge.recognition.live_features import InputStep, LeftOut, LiveFeatures
 from bridge.recognition.result import Result, Stretch, Timeline, path_so_far
 from bridge.search.beam_search import BestPath
 from bridge.system.graphs import WordGraph
@@ -28,14 +28,12 @@ class StepListener:
 
     def __init__(self, system: System, graph: WordGraph, endpoint_options: Mapping[str, object]) -> None:
         self._live, self._graph, self._frame_seconds = system.live, graph, system.frame_seconds
-        rules = self._live.endpoints.for_phrases(graph.longest_phrase) if graph.longest_phrase else self._live.endpoints
-        self._endpoints = rules.with_options(endpoint_options)
-        self._features = LiveFeatures(system.features, self._live.network.step_frames)
-        self.profile = Profile()
-        """Its share of the network's batches."""
+        self.set_endpoints(endpoint_options)
+        self._features = LiveFeatures(system.features, self._live.network.step_frames, self._live.network.lookahead)
+        self._profile = Profile()
         self.speech_seconds = 0.0
         """The audio so far in which the search was following speech, not a pause."""
-        self._seconds = 0.0
+        self._seconds = self._left_out = self._last_end = 0.0
         self._path: BestPath | None = None
         self._greedy_path: list[int] = []
         self._restart()
@@ -46,6 +44,24 @@ class StepListener:
         """Where the utterance in progress begins. All before it is in results."""
         start = self._origin + self._features.skipped_seconds
         return min(start + self._first_frame * self._frame_seconds, self._seconds)
+
+    @property
+    def seconds_elsewhere(self) -> float:
+        """Its share of the time of the network's batches that other threads than its caller's have run."""
+        return self._profile.inference_seconds
+
+    def set_endpoints(self, options: Mapping[str, object]) -> None:
+        """From now on, end utterances by the model's rules with these changes."""
+        rules, longest = self._live.endpoints, self._graph.longest_phrase
+        self._endpoints = (rules.for_phrases(longest) if longest else rules).with_options(options)
+
+    def set_graph(self, graph: WordGraph) -> Result:
+        """End the utterance with the frames that have been searched, and search `graph` from there on."""
+        with self._live.searching:
+            result = self._end_utterance()()
+        self._graph = graph
+        self._search.start(graph.graph)
+        return result
 
     def push(self, samples: Array, seconds: float) -> Iterator[Pending | None]:
         self._seconds = seconds
@@ -82,9 +98,13 @@ class StepListener:
         self._network: NetworkStream | None = None
         self._origin, self._first_frame, self._weighted_frames = self._seconds, 0, 0
 
-    def _advance(self, step: InputStep) -> Pending | None:
+    def _advance(self, step: InputStep | LeftOut) -> Pending | None:
         search, frame_seconds = self._search, self._frame_seconds
-        self._network = self._network or self._live.network.start(self.profile)
+        if isinstance(step, LeftOut):
+            self._left_out += step.seconds
+            silence = self._left_out + search.frames * frame_seconds
+            return self._end_utterance() if self._endpoints.is_reached(silence, silence, search.relative_cost) else None
+        self._network = self._network or self._live.network.start(self._profile)
         scores = self._network.push(step.frames, step.ivector, is_last=step.is_last)
         with self._live.searching:
             for block in scores:
@@ -98,7 +118,9 @@ class StepListener:
             is_silent, searched = self._is_silence(self._path.alignment), sum(map(len, scores))
             self.speech_seconds += searched * frame_seconds * (not is_silent[-searched:].all())
             trailing = int(np.append(is_silent[::-1], False).argmin()) * frame_seconds
-            has_ended = self._endpoints.is_reached(search.frames * frame_seconds, trailing, search.relative_cost)
+            self._features.is_idle = is_idle = bool(is_silent.all())
+            seconds = search.frames * frame_seconds + self._left_out * is_idle
+            has_ended = self._endpoints.is_reached(seconds, seconds if is_idle else trailing, search.relative_cost)
             self._weigh(is_silent if has_ended else is_silent[: -round(_UNSETTLED_SECONDS / frame_seconds)])
             return self._end_utterance() if has_ended else None
 
@@ -107,6 +129,8 @@ class StepListener:
         decoder, aligner = self._live.decoder, self._graph.words.aligner
         if decoder.blank is None and aligner:
             return aligner.is_silence(alignment, self._endpoints.silence_phones)
+        if decoder.blank is None:
+            return np.isin(decoder.transitions.phones[alignment], self._endpoints.silence_phones)
         return np.asarray(decoder.transitions.pdfs[alignment] == decoder.blank)
 
     def _weigh(self, is_silent: Array) -> None:
@@ -116,18 +140,22 @@ class StepListener:
             self._weighted_frames += len(news)
 
     def _timeline(self, end: float) -> Timeline:
-        return Timeline([Stretch(0, self.settled_seconds, min(end, self._seconds))], self._frame_seconds)
+        """The utterance begins with any silence that has been left out, which has no frames."""
+        first = self.settled_seconds
+        stretches = [Stretch(0, self._last_end, first), Stretch(0, first, min(end, self._seconds))]
+        return Timeline(stretches, self._frame_seconds)
 
     def _end_utterance(self, *, is_last: bool = False) -> Pending:
         search, decoder, frames = self._search, self._live.decoder, self._search.frames
         self._weigh(np.zeros(frames, bool))
         timeline = self._timeline(self._seconds if is_last else self.settled_seconds + frames * self._frame_seconds)
+        self._last_end = timeline.stretches[-1].end
         # Where a grammar's every path has ended, there are no words to give.
         if frames and search.has_tokens:
             result: Result = lattice_result(decoder, decoder.live_searches, search, self._graph, timeline)
         else:
             result = Result(timeline)
         result.greedy_path, self._greedy_path = self._greedy_path, []
-        self._first_frame, self._path = self._first_frame + frames, None
+        self._first_frame, self._path, self._left_out = self._first_frame + frames, None, 0.0
         search.start(self._graph.graph)
         return lambda: result

@@ -20,7 +20,7 @@ from bridge.transcripts.request import check_nbest
 from bridge.transcripts.transcript import Alternative, Word
 
 # As in Vosk, the graph counts for a little less among a lattice's paths than it did in the search.
-_GRAPH_SCALE = 0.9
+GRAPH_SCALE = 0.9
 # With a list of phrases, very many paths may differ only in how many unknown words they have in a row.
 _PATHS_AN_ALTERNATIVE = 50
 
@@ -103,7 +103,7 @@ class Result:
         """The words, with spaces between them."""
         return " ".join(word.word for word in self.words)
 
-    def alternatives(self, count: int) -> list[Alternative]:
+    def alternatives(self, count: int, graph_scale: float = 1.0) -> list[Alternative]:
         """Up to `count` readings with distinct texts, best first. The best may differ from `words`."""
         check_nbest(count)
         words = tuple(Word(word.word, word.start, word.end, 0.0) for word in self.words)
@@ -130,7 +130,7 @@ class LatticeResult(Result):
         words: GraphWords,
         timeline: Timeline,
         best_ids: Sequence[int] = (),
-        graph_scale: float = _GRAPH_SCALE,
+        graph_scale: float = GRAPH_SCALE,
     ) -> None:
         """Keep a `lattice` whose acoustic costs have been multiplied by `acoustic_scale`."""
         super().__init__(timeline)
@@ -168,11 +168,16 @@ class LatticeResult(Result):
         """The words of the likeliest path, which are the first alternative's."""
         return self._path_words(CheapestPaths(self._lattice, total_costs(self._lattice)).best)
 
-    def alternatives(self, count: int) -> list[Alternative]:
+    def alignment(self) -> tuple[float, Array]:
+        """When the first frame begins, and the transition-id of each frame on the likeliest path."""
+        path = CheapestPaths(self._lattice, total_costs(self._lattice)).best
+        return self._timeline.word("", 0, 0).start, path_alignment(self._lattice, path)
+
+    def alternatives(self, count: int, graph_scale: float = 1.0) -> list[Alternative]:
         check_nbest(count)
         found: dict[str, Alternative] = {}
         for cost, path in itertools.islice(
-            paths_by_cost(self._lattice, total_costs(self._lattice)), count * _PATHS_AN_ALTERNATIVE
+            paths_by_cost(self._lattice, total_costs(self._lattice, graph_scale)), count * _PATHS_AN_ALTERNATIVE
         ):
             alternative = Alternative(self._path_words(path), round(-cost, 4))
             found.setdefault(alternative.text, alternative)

@@ -1,6 +1,6 @@
 """One recording on its way to words. Files, live audio, a server's calls and a decode's jobs all use this."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -50,6 +50,8 @@ class Stream:
         self._earlier_seconds, self._samples, self._is_closed = 0.0, 0, False
         self.is_endpoint = False
         """Whether the last call of `accept` ended an utterance."""
+        self.on_audio: Callable[[Array], object] = lambda _: None
+        """Is shown the samples once their channels are mixed, at their own rate."""
 
     @property
     def seconds(self) -> float:
@@ -90,7 +92,8 @@ class Stream:
         if rate != self._resampler.rate:
             yield from self.listener.push(self._drain(rate), self.seconds)
         self._samples += len(samples)
-        yield from self.listener.push(self._resampler.push(self._mixer.push(samples)), self.seconds)
+        self.on_audio(mixed := self._mixer.push(samples))
+        yield from self.listener.push(self._resampler.push(mixed), self.seconds)
 
     def end(self, *, flush: bool = True) -> Iterator[Pending | None]:
         """Like `finalize`, for our own fronts. Without `flush`, results may wait for `listener.flush`."""
@@ -127,7 +130,7 @@ def _results(steps: Iterable[Pending | None]) -> list[Result]:
 
 def _listener(system: System, request: Request, policy: Policy) -> Listener:
     if policy == POLICIES["live"]:
-        return StepListener(system, system.live.decoder.graphs.hearing(request.phrases), request.endpoint)
+        return StepListener(system, system.live.decoder.graphs.hearing(request), request.endpoint)
     if policy.segmenter not in SEGMENTERS or policy.adaptation not in SEGMENT_ADAPTATIONS:
         raise InputError(
             f"expected the segmenter endpoints with the adaptation running, or {' or '.join(SEGMENTERS)} with "
@@ -135,7 +138,7 @@ def _listener(system: System, request: Request, policy: Policy) -> Listener:
         )
     if request.endpoint:
         raise InputError("endpoint options need the segmenter endpoints")
-    graph = system.decoder.graphs.hearing(request.phrases) if isinstance(system.decoder, GraphDecoder) else None
+    graph = system.decoder.graphs.hearing(request) if isinstance(system.decoder, GraphDecoder) else None
     if request.phrases and not graph:
         raise InputError("the model has no graph, so it has no language model for phrases to replace")
     rate, frame = system.features.rate, system.features.shift * system.setup.description.subsampling

@@ -48,8 +48,9 @@ class _Reading(NamedTuple):
 class Transcription:
     """The transcript of some utterances in a row. Of each, it keeps only what the request asks for."""
 
-    def __init__(self, request: Request) -> None:
-        self._request = request
+    def __init__(self, request: Request, graph_scale: float = 1.0) -> None:
+        """`graph_scale` is what the graph counts for in the scores of alternatives."""
+        self._request, self._graph_scale = request, graph_scale
         self._words: list[Word] = []
         self._readings = [_Reading(0.0, (), None)]
         self._lattices: list[Lattice] = []
@@ -61,7 +62,7 @@ class Transcription:
             self._lattices.append(result.unscaled_lattice())
         if count := self._request.nbest:
             # The i-th best before, with the j-th best now, has i * j readings that are at least as good.
-            alternatives = result.alternatives(count)
+            alternatives = result.alternatives(count, self._graph_scale)
             pairs = ((old, new) for rank, old in enumerate(self._readings, 1) for new in alternatives[: count // rank])
             joined = (_Reading(old.score + new.score, new.words, old) for old, new in pairs)
             self._readings = heapq.nlargest(count, joined, key=lambda reading: reading.score)

@@ -1,10 +1,23 @@
-"""Transcripts as messages."""
+"""Requests for words, and transcripts, as messages."""
 
 from collections.abc import Iterable
 
 from bridge.kaldi.text import printable
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
+from bridge.transcripts.phrase_lists import listed_phrases
+from bridge.transcripts.request import Request
 from bridge.transcripts.transcript import Alternative, Transcript, Word
+
+
+def decode_file_request(message: pb.RecognizeRequest) -> Request:
+    """What the first message of a file asks for."""
+    phrases = listed_phrases(message.phrases or None)
+    return Request(phrases, message.nbest, split_channels=message.split_channels, headerless=message.headerless)
+
+
+def decode_live_request(config: pb.LiveConfig) -> Request:
+    """What the first message of a live stream asks for."""
+    return Request(listed_phrases(config.phrases or None), config.nbest, endpoint=config.endpoint)
 
 
 def encode_transcript(transcript: Transcript) -> pb.Transcript:

@@ -52,6 +52,8 @@ class BeamSearch:
     _trellis: Trellis
     _survivors: Survivors
     _work: Workspace
+    _path: Array
+    _entered: Array
 
     def __init__(self, transitions: TransitionModel, options: SearchOptions, *, low_memory: bool = False) -> None:
         """With `low_memory`, prune more often and cache fewer composed states, as suits a server's many streams."""

@@ -4,15 +4,15 @@ import contextlib
 import hmac
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import grpc
 
 from bridge.errors import InputError
-from bridge.rpc.address import TOKEN_FILE_VARIABLE, TOKEN_VARIABLE, Address, UnixAddress
+from bridge.rpc.address import TOKEN_FILE_VARIABLE, TOKEN_VARIABLE, Address, TcpAddress, UnixAddress
 from bridge.rpc.credentials import TOKEN_HEADER, is_local, read_pem, read_token
 
 log = logging.getLogger(__name__)
@@ -27,42 +27,66 @@ _HANDLERS: dict[str, Any] = {
 }
 
 
+NOT_THE_OWNER = "the server is for its owner alone: to let others in, start it with a token or --insecure"
+
+
+class TlsFiles(NamedTuple):
+    """A server's certificate chain and its private key."""
+
+    cert: Path
+    key: Path
+
+    @classmethod
+    def find(cls, cert: Path | None, key: Path | None, addresses: Iterable[Address | None]) -> Self | None:
+        """The files that the options name, if any. They must be PEM, and there must be a port to use them on."""
+        if not (cert or key):
+            return None
+        if not (cert and key and any(isinstance(address, TcpAddress) for address in addresses)):
+            raise InputError("expected --tls-cert and --tls-key together, and --listen HOST:PORT or --http with them")
+        for path in (cert, key):
+            read_pem(path)
+        return cls(cert, key)
+
+    def for_grpc(self) -> grpc.ServerCredentials:
+        """The credentials of a gRPC port."""
+        return grpc.ssl_server_credentials([(read_pem(self.key), read_pem(self.cert))])
+
+
 @dataclass(frozen=True)
 class Access:
     """Who may use a server."""
 
     token: str = field(default="", repr=False)
-    tls: grpc.ServerCredentials | None = None
+    tls: TlsFiles | None = None
     is_owner_only: bool = False
     """For a loopback port with no token."""
 
     @classmethod
-    def require(
-        cls, address: Address, token_file: Path | None, cert: Path | None, key: Path | None, *, insecure: bool
-    ) -> Self:
+    def require(cls, address: Address, token_file: Path | None, tls: TlsFiles | None, *, insecure: bool) -> Self:
         """The access for a server at `address`. One that other hosts can reach is not left open by default."""
-        if bool(cert) != bool(key) or (cert and isinstance(address, UnixAddress)):
-            raise InputError("expected --tls-cert and --tls-key together, and --listen HOST:PORT with them")
-        token = read_token(token_file)
-        if not (insecure or (cert and token) or is_local(address)):
+        token, is_socket = read_token(token_file), isinstance(address, UnixAddress)
+        if not (insecure or (tls and token) or is_local(address)):
             raise InputError(
                 f"other hosts can reach {address}: expected --tls-cert, --tls-key and a token "
                 f"(--token-file or ${TOKEN_VARIABLE}), or --insecure"
             )
-        tls = grpc.ssl_server_credentials([(read_pem(key), read_pem(cert))]) if cert and key else None
-        return cls(token, tls, not (token or insecure or isinstance(address, UnixAddress)))
+        return cls(token, None if is_socket else tls, not (token or insecure or is_socket))
+
+    def accepts(self, offered: Iterable[str]) -> bool:
+        """Whether one of those `authorization` headers has the token."""
+        expected = f"Bearer {self.token}".encode()
+        return any(hmac.compare_digest(value.encode(errors="replace"), expected) for value in offered)
 
 
 class TokenCheck(grpc.ServerInterceptor):
     """Refuses every call without the token, but for health checks, before any of its messages is read."""
 
-    def __init__(self, token: str, on_refusal: Callable[[grpc.StatusCode], None]) -> None:
-        self._expected, self._on_refusal = f"Bearer {token}".encode(), on_refusal
+    def __init__(self, access: Access, on_refusal: Callable[[grpc.StatusCode], None]) -> None:
+        self._access, self._on_refusal = access, on_refusal
 
     def intercept_service(self, continuation: Callable[..., Any], details: grpc.HandlerCallDetails) -> Any:
-        offered = [str(value).encode() for name, value in details.invocation_metadata if name == TOKEN_HEADER]
-        is_known = any(hmac.compare_digest(value, self._expected) for value in offered)
-        if is_known or details.method.startswith(_HEALTH_METHODS):
+        offered = (str(value) for name, value in details.invocation_metadata if name == TOKEN_HEADER)
+        if self._access.accepts(offered) or details.method.startswith(_HEALTH_METHODS):
             return continuation(details)
         return grpc.stream_stream_rpc_method_handler(self._refuse)
 
@@ -85,22 +109,21 @@ class OwnerCheck(grpc.ServerInterceptor):
         kind = next(kind for kind in _HANDLERS if getattr(handler, kind))
 
         def guarded(request: object, context: grpc.ServicerContext) -> Any:
-            if _socket_owners(int(context.peer().rpartition(":")[2]), self.port) != {os.getuid()}:
+            if not is_from_owner(int(context.peer().rpartition(":")[2]), self.port):
                 self._on_refusal(grpc.StatusCode.PERMISSION_DENIED)
                 log.warning("Refused a call from %s: it is another user's", context.peer())
-                remedy = "to let others in, start it with a token or --insecure"
-                context.abort(grpc.StatusCode.PERMISSION_DENIED, f"the server is for its owner alone: {remedy}")
+                context.abort(grpc.StatusCode.PERMISSION_DENIED, NOT_THE_OWNER)
             return getattr(handler, kind)(request, context)
 
         return _HANDLERS[kind](guarded, handler.request_deserializer, handler.response_serializer)
 
 
-def _socket_owners(port: int, remote_port: int) -> set[int]:
-    """The users whose open connections join these ports, as Linux lists them."""
+def is_from_owner(port: int, remote_port: int) -> bool:
+    """Whether this user has the open connection from `port` to `remote_port` on this host, as Linux lists them."""
     owners, ends = set(), (f"{port:04X}", f"{remote_port:04X}", _ESTABLISHED)
     for table in ("tcp", "tcp6"):
         with contextlib.suppress(OSError):
             for fields in map(str.split, Path("/proc/net", table).read_text().splitlines()[1:]):
                 if (fields[1][-4:], fields[2][-4:], fields[3]) == ends:
                     owners.add(int(fields[7]))
-    return owners
+    return owners == {os.getuid()}

@@ -5,12 +5,11 @@ import logging
 import resource
 import signal
 import socket
-import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -24,6 +23,9 @@ from bridge.server.auth import Access, OwnerCheck, TokenCheck
 from bridge.server.listener import bind, claim, wait_until_closed
 from bridge.server.registry import Registry
 from bridge.server.service import Service
+
+if TYPE_CHECKING:
+    from bridge.server.http.port import HttpPort
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +44,7 @@ class RunningServer:
     _server: grpc.Server
     _health: health.HealthServicer
     _claim: contextlib.ExitStack
+    http: "HttpPort | None" = None
     _is_draining: bool = False
 
     @property
@@ -49,17 +52,20 @@ class RunningServer:
         """What health checks report. The server has failed if a model has no working device left."""
         return "failed" if self.service.registry.failure else "draining" if self._is_draining else "serving"
 
-    def stop(self, grace: float) -> threading.Event:
-        """Take no more calls, and cut off those still open after `grace` seconds. The event marks the end.
+    def stop(self, grace: float) -> Callable[[], bool]:
+        """Take no more calls, and give those that are open `grace` seconds. The result tells whether that is over.
 
         The address is given up at once, so that a successor can start while this one drains.
         """
         self._is_draining = True
         self._health.enter_graceful_shutdown()
         stopped = self._server.stop(grace)
+        if self.http:
+            self.http.drain()
         wait_until_closed(self.address)
         self._claim.close()
-        return stopped
+        deadline = time.monotonic() + grace
+        return lambda: stopped.is_set() and not (self.http and self.http.is_busy and time.monotonic() < deadline)
 
 
 @contextlib.contextmanager
@@ -69,6 +75,7 @@ def serving(
     access: Access | None = None,
     log_level: int = logging.DEBUG,
     most_live_streams: int = 0,
+    http: "HttpPort | None" = None,
 ) -> Iterator[RunningServer]:
     """Load the models, then serve until the block ends."""
     access = access or Access()
@@ -77,8 +84,8 @@ def serving(
         (claimed := stack.enter_context(contextlib.ExitStack())).enter_context(claim(address))
         stack.enter_context(registry.loaded())
         service = Service(registry, log_level, most_live_streams)
-        owner_check = OwnerCheck(service.count_error)
-        checks: list[grpc.ServerInterceptor] = [TokenCheck(access.token, service.count_error)] if access.token else []
+        owner_check = OwnerCheck(service.calls.count_error)
+        checks: list[grpc.ServerInterceptor] = [TokenCheck(access, service.calls.count_error)] * bool(access.token)
         server = grpc.server(
             ThreadPoolExecutor(MAX_STREAMS + _SPARE_THREADS, "call"),
             interceptors=[owner_check] if access.is_owner_only else checks,
@@ -91,11 +98,15 @@ def serving(
         vars(health.HealthServicer.Check)["experimental_thread_pool"] = _HEALTH_THREADS
         health_service.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
-        running = RunningServer(bind(server, address, access.tls), service, server, health_service, claimed)
+        running = RunningServer(
+            bind(server, address, access.tls and access.tls.for_grpc()), service, server, health_service, claimed, http
+        )
         if isinstance(running.address, TcpAddress):
             owner_check.port = running.address.port
         server.start()
         try:
+            if http:
+                stack.enter_context(http.serving(service.calls, service.speech))
             for m in registry.describe():
                 log.info(
                     "Serving %s on %s, in %s, at %s, as %s", m.files, m.device, m.precision, running.address, m.name
@@ -132,9 +143,9 @@ def serve_until_signalled(
             registry.request_reload()
         time.sleep(0.05)
     log.info("Draining %d open streams, for at most %g s", server.service.status().open_streams, drain_seconds)
-    stopped = server.stop(drain_seconds)
-    while len(signals) < 2 and not stopped.wait(0.1):
-        pass
+    has_stopped = server.stop(drain_seconds)
+    while len(signals) < 2 and not has_stopped():
+        time.sleep(0.02)
     status = server.service.status()
     log.info("Stopped, after %d utterances and %d frames", status.utterances, status.frames)
     if registry.failure:

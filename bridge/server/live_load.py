@@ -41,16 +41,19 @@ class LiveLoad:
 
     def __init__(self, cores: float, most_streams: int) -> None:
         """Share out `cores`. `most_streams`, unless it is 0, is a limit in place of the measured one."""
-        self._cores, self._most_streams = cores, most_streams
+        self._cores, self.most_streams = cores, most_streams
         self._lock = threading.Lock()
         self._admitted: Counter[SpeechCost] = Counter()
         self.streams = 0
 
     @contextmanager
-    def admit(self, cost: SpeechCost) -> Iterator[None]:
-        """Hold a place for a stream of the model with that cost, or refuse it. The first is never refused."""
+    def admit(self, cost: SpeechCost, *, is_back: bool = False) -> Iterator[None]:
+        """Hold a place for a stream of the model with that cost, or refuse it.
+
+        The first is never refused, nor is one that `is_back` after a rest.
+        """
         with self._lock:
-            if self.streams and self._is_full(cost):
+            if self.streams and not is_back and self._is_full(cost):
                 raise OverloadError(f"it cannot keep up with more than its {self.streams} live streams")
             self._admitted[cost] += 1
             self.streams += 1
@@ -62,6 +65,6 @@ class LiveLoad:
                 self.streams -= 1
 
     def _is_full(self, cost: SpeechCost) -> bool:
-        if self._most_streams:
-            return self.streams >= self._most_streams
+        if self.most_streams:
+            return self.streams >= self.most_streams
         return cost.cores + sum(each.cores * count for each, count in self._admitted.items()) > _FULL * self._cores

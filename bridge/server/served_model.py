@@ -173,7 +173,9 @@ class ServedModel(contextlib.ExitStack):
         if isinstance(setup := system.setup, DecodeSetup):
             self._graph_id = graph_id(setup.graph, setup.rescoring)
         try:
-            self.is_live = bool(system.live)
+            if not (system.live and system.has_word_times):
+                raise CannotStreamError("it cannot take a live stream: its graph has no word_boundary.int")
+            self.is_live = True
         except CannotStreamError as error:
             self.refusal = str(error)
             log.info("Serving no live streams: %s", error)
@@ -193,9 +195,9 @@ class ServedModel(contextlib.ExitStack):
 def _live_cost(system: System, voice: Array) -> float:
     """The processor time for a second of a stream. The lattice at its end is left out: babble's can be huge."""
     with Stream(system, system.features.rate, Request(endpoint=_NO_ENDPOINTS), POLICIES["live"]) as stream:
-        start, profile = time.thread_time(), cast(StepListener, stream.listener).profile  # other threads may be serving
+        start, steps = time.thread_time(), cast(StepListener, stream.listener)  # other threads may be serving
         stream.accept(voice)
-        return (time.thread_time() - start + profile.inference_seconds) / stream.seconds
+        return (time.thread_time() - start + steps.seconds_elsewhere) / stream.seconds
 
 
 def _gives_only_scores(error: BridgeError, folder: ModelFolder, overrides: DecodeOverrides, model: LocalModel) -> bool:

@@ -1,33 +1,40 @@
 """The calls of the service, on models in this process."""
 
+import itertools
 import logging
-import threading
+import math
+import tempfile
 import time
-from collections import Counter
 from collections.abc import Iterable, Iterator
-from concurrent.futures import CancelledError
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import TypeVar
 
 import grpc
 
 from bridge import __version__
+from bridge.audio.packets import PAUSE_SECONDS, Pause
 from bridge.engine.local_model import LocalModel
 from bridge.engine.pieces import duration_frames
-from bridge.errors import BridgeError, InputError, error_context
+from bridge.errors import InputError, error_context
 from bridge.forward.profile import Profile
 from bridge.forward.request import OutputStream, Utterance
-from bridge.kaldi.text import printable, to_text
+from bridge.kaldi.text import to_text
+from bridge.read_ahead import ReadAhead
+from bridge.recognition.transcription import live_updates
 from bridge.rpc import codec, shared_memory
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
 from bridge.rpc.generated.kaldi_bridge_pb2_grpc import BridgeServicer
 from bridge.rpc.model_key import ModelKey
-from bridge.rpc.transport import MAX_MESSAGE_BYTES, MAX_STREAMS, status_code
+from bridge.rpc.transcripts import decode_file_request, decode_live_request, encode_transcript
+from bridge.rpc.transport import MAX_MESSAGE_BYTES
 from bridge.server.admission import STALL_SECONDS, FeatureMemory, Watchdog, without_stalls
+from bridge.server.calls import Calls, FailedCallError
 from bridge.server.registry import Lease, Registry
-from bridge.server.speech import Speech
+from bridge.server.speech import LiveCall, Speech, add_to_upload, system_for_files
 
 log = logging.getLogger(__name__)
+
+_READ_AHEAD_BYTES = 1 << 16
 
 Request = TypeVar("Request", pb.StreamRequest, pb.LiveRequest)
 
@@ -38,17 +45,9 @@ class Service(BridgeServicer):
     def __init__(self, registry: Registry, log_level: int, most_live_streams: int) -> None:
         """Answer calls for a registry's models, and log each stream's end at `log_level`."""
         self.registry, self._engine, self._log_level = registry, registry.engine, log_level
-        self._speech = Speech(registry, most_live_streams)
+        self.speech, self.calls = Speech(registry, most_live_streams), Calls()
         self._memory = FeatureMemory()
-        self._lock = threading.Lock()
-        self._open_streams = 0
-        self._errors: Counter[str] = Counter()
         self._started = time.monotonic()
-
-    def count_error(self, code: grpc.StatusCode) -> None:
-        """Note a call that failed or was refused."""
-        with self._lock:
-            self._errors[code.name] += 1
 
     def status(self) -> pb.StatusResponse:
         """The models, the device and the load."""
@@ -59,23 +58,22 @@ class Service(BridgeServicer):
             )
             for device, lane in list(engine.scheduler.lanes.items())
         ]
-        with self._lock:
-            return pb.StatusResponse(
-                version=__version__,
-                device=",".join(device.name for device in devices if not device.failure),
-                devices=devices,
-                threads=engine.threads,
-                models=models,
-                uptime_seconds=time.monotonic() - self._started,
-                open_streams=self._open_streams,
-                waiting_frames=engine.scheduler.waiting_frames,
-                utterances=sum(model.usage.utterances for model in models),
-                frames=sum(model.usage.frames for model in models),
-                errors=self._errors,
-                live_streams=self._speech.load.streams,
-                audio_seconds=sum(model.usage.audio_seconds for model in models),
-                profile=codec.encode_profile(engine.scheduler.totals),
-            )
+        return pb.StatusResponse(
+            version=__version__,
+            device=",".join(device.name for device in devices if not device.failure),
+            devices=devices,
+            threads=engine.threads,
+            models=models,
+            uptime_seconds=time.monotonic() - self._started,
+            open_streams=self.calls.open,
+            waiting_frames=engine.scheduler.waiting_frames,
+            utterances=sum(model.usage.utterances for model in models),
+            frames=sum(model.usage.frames for model in models),
+            errors=self.calls.errors,
+            live_streams=self.speech.load.streams,
+            audio_seconds=sum(model.usage.audio_seconds for model in models),
+            profile=codec.encode_profile(engine.scheduler.totals),
+        )
 
     def Status(self, request: pb.StatusRequest, context: grpc.ServicerContext) -> pb.StatusResponse:
         if failure := self.registry.failure:
@@ -130,8 +128,13 @@ class Service(BridgeServicer):
         with self._call(context):
             parts = without_stalls(requests, context.cancel)
             first = next(parts, pb.RecognizeRequest())
-            with self.registry.lease(_speech_key(first), for_words=True) as lease:
-                return self._speech.recognize(lease, first, parts, context)
+            with self.registry.lease(_speech_key(first), for_words=True) as lease, tempfile.TemporaryFile() as file:
+                system_for_files(lease)
+                request = decode_file_request(first)
+                for part in itertools.chain([first], parts):
+                    add_to_upload(file, part.audio)
+                transcripts, _ = self.speech.recognize(lease, request, file, context.is_active)
+                return pb.RecognizeResponse(transcripts=map(encode_transcript, transcripts), model=lease.info)
 
     def RecognizeStream(
         self, requests: Iterator[pb.LiveRequest], context: grpc.ServicerContext
@@ -140,7 +143,22 @@ class Service(BridgeServicer):
             config = _checked(next(requests, pb.LiveRequest()), "config").config
             packets = (_checked(request, "audio").audio for request in requests)
             with self.registry.lease(_speech_key(config), for_words=True) as lease:
-                yield from codec.introduced(self._speech.recognize_live(lease, config, packets, watchdog), lease.info)
+                yield from codec.introduced(self._live_responses(lease, config, packets, watchdog), lease.info)
+
+    def _live_responses(
+        self, lease: Lease, config: pb.LiveConfig, packets: Iterator[bytes], watchdog: Watchdog
+    ) -> Iterator[pb.LiveResponse]:
+        """One stream's responses. `watchdog` is fed for as long as they are read."""
+        request, settled = decode_live_request(config), 0.0
+        with (
+            LiveCall(self.speech, lease, config.sample_rate, request) as call,
+            closing(ReadAhead(packets, len, _READ_AHEAD_BYTES)) as arriving,
+        ):
+            for update in live_updates(call.stream, _with_pauses(arriving, call), config.sample_rate, request):
+                if update or not math.isclose(settled, call.steps.settled_seconds):
+                    settled, transcript = call.steps.settled_seconds, encode_transcript(update) if update else None
+                    yield pb.LiveResponse(transcript=transcript, settled_seconds=settled)
+                watchdog.feed()
 
     def _receive(
         self, model: LocalModel, requests: Iterator[pb.StreamRequest], context: grpc.ServicerContext
@@ -172,30 +190,26 @@ class Service(BridgeServicer):
 
     @contextmanager
     def _call(self, context: grpc.ServicerContext) -> Iterator[None]:
-        """Count a call, and turn any failure into a status code and a log line for that call alone."""
-        peer = context.peer()
-        with self._lock:
-            self._open_streams += 1
-            is_refused = self._open_streams > MAX_STREAMS
+        """Count a call, and end it with a status code if it fails."""
         try:
-            if not is_refused:
+            with self.calls.call(context.peer(), context.is_active):
                 yield
-                return
-            code, message = grpc.StatusCode.RESOURCE_EXHAUSTED, f"it has its limit of {MAX_STREAMS} streams open"
-        except BridgeError as error:
-            code, message = status_code(error), printable(str(error))[:2000]
-        except (CancelledError, grpc.RpcError):
-            code, message = grpc.StatusCode.UNAVAILABLE, "the call was cut off"
-        except Exception as error:
-            log.exception("A bug in kaldi-bridge ended a call")
-            code, message = grpc.StatusCode.ABORTED, printable(repr(error))[:2000]
-        finally:
-            with self._lock:
-                self._open_streams -= 1
-        self.count_error(code if context.is_active() else grpc.StatusCode.CANCELLED)
-        # A key is a client's text: repr keeps it from forging lines of the log.
-        log.warning("A call from %s failed with %s: %r", peer, code.name, message)
-        context.abort(code, message)
+        except FailedCallError as failure:
+            context.abort(failure.code, failure.message)
+
+
+def _with_pauses(arriving: ReadAhead[bytes], call: LiveCall) -> Iterator[bytes | Pause]:
+    """A caller's packets, and a pause each time that none has come for a while."""
+    while True:
+        if not arriving.wait(PAUSE_SECONDS):
+            yield Pause.PAUSE
+            call.rest()
+        elif (packet := arriving.oldest()) is None:
+            return
+        else:
+            arriving.drop_oldest()
+            with call.working():
+                yield packet
 
 
 def _next(requests: Iterator[pb.StreamRequest], field: str) -> pb.StreamRequest:

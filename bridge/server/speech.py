@@ -1,124 +1,124 @@
-"""The calls that turn audio into words, for the served models that have a graph."""
+"""Turns callers' audio into words, whatever protocol brought it, and shares the server's cores among them."""
 
-import itertools
-import math
-import tempfile
 import time
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import closing
-from typing import Any, cast
-
-import grpc
+from contextlib import ExitStack, closing, contextmanager
+from typing import IO, Any, cast
 
 from bridge.audio.decoding import Block
 from bridge.audio.files import AudioFile
-from bridge.audio.packets import PAUSE_SECONDS, Pause
 from bridge.errors import InputError
 from bridge.model.cores import core_share
-from bridge.read_ahead import ReadAhead
 from bridge.recognition.live_steps import StepListener
 from bridge.recognition.stream import POLICIES, Stream
-from bridge.recognition.transcription import live_updates, transcribe_blocks
-from bridge.rpc.generated import kaldi_bridge_pb2 as pb
-from bridge.rpc.transcripts import encode_transcript
+from bridge.recognition.transcription import transcribe_blocks
 from bridge.rpc.transport import MAX_UTTERANCE_BYTES
-from bridge.server.admission import Watchdog
 from bridge.server.live_load import LiveLoad
 from bridge.server.registry import Lease, Registry
-from bridge.transcripts.phrase_lists import listed_phrases
+from bridge.system.system import System
 from bridge.transcripts.request import Request
+from bridge.transcripts.transcript import Transcript
 
 # A second of a stream tells what speech costs if at least this much of it was speech.
 _MOSTLY_SPEECH = 0.5
-_READ_AHEAD_BYTES = 1 << 16
+
+
+def add_to_upload(file: IO[bytes], part: bytes) -> None:
+    """Write more of a caller's recording to a file with no name, where its size costs no memory."""
+    if file.tell() + len(part) > MAX_UTTERANCE_BYTES:
+        raise InputError(f"expected a file of at most {MAX_UTTERANCE_BYTES} bytes")
+    file.write(part)
+
+
+def system_for_files(lease: Lease) -> System:
+    """The leased model's system. One that cannot give timed words is refused."""
+    if not (system := lease.served.system):
+        raise InputError(f"{lease.info.name}: {lease.served.refusal}")
+    if not system.has_word_times:
+        raise InputError(f"the graph of {lease.info.name} has no word_boundary.int, so its words would have no times")
+    return system
 
 
 class Speech:
-    """Shares a server's cores among files and live streams."""
+    """The recognisers of a server's models."""
 
     def __init__(self, registry: Registry, most_streams: int) -> None:
-        self._registry, self._engine = registry, registry.engine
+        self.registry, self._engine = registry, registry.engine
         self.load = LiveLoad(min(self._engine.threads, core_share()), most_streams)
         # Files take turns here a few seconds of audio at a time, so a short one does not wait for a long one.
         self._file_turns = ThreadPoolExecutor(self._engine.threads, "file")
 
     def recognize(
-        self,
-        lease: Lease,
-        first: pb.RecognizeRequest,
-        more: Iterator[pb.RecognizeRequest],
-        context: grpc.ServicerContext,
-    ) -> pb.RecognizeResponse:
-        """The words of a file. It is kept in a file with no name, so that its size costs no memory."""
-        name = lease.info.name
-        if not (system := lease.served.system):
-            raise InputError(f"{name}: {lease.served.refusal}")
-        if not system.has_word_times:
-            raise InputError(f"the graph of {name} has no word_boundary.int, so its words would have no times")
-        request = Request(listed_phrases(first.phrases or None), first.nbest, split_channels=first.split_channels)
-        limit = self._engine.longest_recording
+        self, lease: Lease, request: Request, file: IO[bytes], is_active: Callable[[], bool]
+    ) -> tuple[list[Transcript], float]:
+        """The transcripts of a whole file, and its seconds."""
+        system, limit, total = system_for_files(lease), self._engine.longest_recording, 0.0
 
         def blocks(audio: AudioFile) -> Generator[Block, None, None]:
+            nonlocal total
             for block in audio.blocks():
-                if not context.is_active():
+                if not is_active():
                     raise CancelledError
                 if audio.least_seconds > limit:
                     raise InputError(f"it lasts over {limit:g} s: expected at most that (see --max-seconds)")
-                self._registry.count(name, audio_seconds=len(block.samples) / block.rate)
+                self.registry.count(lease.info.name, audio_seconds=(seconds := len(block.samples) / block.rate))
+                total += seconds
                 yield block
 
         def in_turn(step: Callable[[], Any]) -> Any:
             return self._file_turns.submit(step).result()
 
-        with tempfile.TemporaryFile() as file:
-            for part in itertools.chain([first], more):
-                if file.tell() + len(part.audio) > MAX_UTTERANCE_BYTES:
-                    raise InputError(f"expected a file of at most {MAX_UTTERANCE_BYTES} bytes")
-                file.write(part.audio)
-            with closing(blocks(AudioFile(file, first.headerless))) as audio:
-                transcripts = transcribe_blocks(system, audio, request, in_turn)
-        return pb.RecognizeResponse(transcripts=map(encode_transcript, transcripts), model=lease.info)
-
-    def recognize_live(
-        self, lease: Lease, config: pb.LiveConfig, packets: Iterator[bytes], watchdog: Watchdog
-    ) -> Iterator[pb.LiveResponse]:
-        """One stream's responses. `watchdog` is fed for as long as they are read."""
-        served, rate = lease.served, config.sample_rate
-        if not (served.system and served.is_live):
-            raise InputError(f"{lease.info.name}: {served.refusal}")
-        request = Request(listed_phrases(config.phrases or None), config.nbest, endpoint=config.endpoint)
-        with (
-            self.load.admit(served.speech_cost),
-            Stream(served.system, rate, request, POLICIES["live"]) as stream,
-            closing(ReadAhead(packets, len, _READ_AHEAD_BYTES)) as arriving,
-        ):
-            steps, settled = cast(StepListener, stream.listener), 0.0
-            counted, spoken, spent = 0.0, 0.0, time.thread_time()
-            for update in live_updates(stream, _with_pauses(arriving), rate, request):
-                if update or not math.isclose(settled, steps.settled_seconds):
-                    settled = steps.settled_seconds
-                    yield pb.LiveResponse(
-                        transcript=encode_transcript(update) if update else None, settled_seconds=settled
-                    )
-                watchdog.feed()
-                if (seconds := stream.seconds - counted) >= 1:
-                    self._registry.count(lease.info.name, audio_seconds=seconds)
-                    now = time.thread_time() + steps.profile.inference_seconds
-                    # A list of phrases is cheaper to search than what the next caller may ask for.
-                    if steps.speech_seconds - spoken > _MOSTLY_SPEECH * seconds and not request.phrases:
-                        served.speech_cost.count(seconds, now - spent)
-                    counted, spoken, spent = stream.seconds, steps.speech_seconds, now
-            self._registry.count(lease.info.name, audio_seconds=stream.seconds - counted)
+        with closing(blocks(AudioFile(file, request.headerless))) as audio:
+            return transcribe_blocks(system, audio, request, in_turn), total
 
 
-def _with_pauses(arriving: ReadAhead[bytes]) -> Iterator[bytes | Pause]:
-    """A caller's packets, and a pause each time that none has come for a while."""
-    while True:
-        if not arriving.wait(PAUSE_SECONDS):
-            yield Pause.PAUSE
-        elif (packet := arriving.oldest()) is None:
-            return
-        else:
-            arriving.drop_oldest()
-            yield packet
+class LiveCall(ExitStack):
+    """A caller's live stream, with its place among those that the server keeps up with, until it is closed."""
+
+    def __init__(self, speech: Speech, lease: Lease, rate: int, request: Request) -> None:
+        """Open a stream, or refuse it if the server is full."""
+        super().__init__()
+        if not lease.served.is_live:
+            raise InputError(f"{lease.info.name}: {lease.served.refusal}")
+        self.system, self._speech, self._lease = system_for_files(lease), speech, lease
+        # A list of phrases is cheaper to search than what the next caller may ask for.
+        self._is_typical = not (request.phrases or request.grammar)
+        self._counted = self._spoken = self._spent = self._inferred = 0.0
+        with ExitStack() as stack:
+            self._place = stack.enter_context(ExitStack())
+            self._place.enter_context(speech.load.admit(lease.served.speech_cost))
+            self._is_resting = False
+            self.stream = stack.enter_context(Stream(self.system, rate, request, POLICIES["live"]))
+            self.steps = cast(StepListener, self.stream.listener)
+            stack.callback(self._count)
+            self.push(stack.pop_all())
+
+    def rest(self) -> None:
+        """Give up the place while the caller sends nothing, unless the server has a fixed number of them.
+
+        It is taken back, full or not, when the caller goes on.
+        """
+        if self.stream.seconds and not self._speech.load.most_streams:
+            self._place.close()
+            self._is_resting = True
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Count what the block does with the stream, on this thread, toward what the model's speech costs."""
+        if self._is_resting:
+            self._place.enter_context(self._speech.load.admit(self._lease.served.speech_cost, is_back=True))
+            self._is_resting = False
+        start = time.thread_time()
+        yield
+        self._spent += time.thread_time() - start
+        if self.stream.seconds - self._counted >= 1:
+            self._count()
+
+    def _count(self) -> None:
+        seconds, steps = self.stream.seconds - self._counted, self.steps
+        self._speech.registry.count(self._lease.info.name, audio_seconds=seconds)
+        if seconds >= 1 and self._is_typical and steps.speech_seconds - self._spoken > _MOSTLY_SPEECH * seconds:
+            self._lease.served.speech_cost.count(seconds, self._spent + steps.seconds_elsewhere - self._inferred)
+        self._counted, self._spoken = self.stream.seconds, steps.speech_seconds
+        self._spent, self._inferred = 0.0, steps.seconds_elsewhere

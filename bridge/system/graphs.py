@@ -7,6 +7,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from bridge.arrays import Array
 from bridge.errors import InputError
 from bridge.graph.files import GrammarFile, LookaheadFiles, load_grammar, load_graph, load_lookahead
@@ -16,11 +18,13 @@ from bridge.kaldi.fst import read_own_words
 from bridge.kaldi.objects import ObjectReader
 from bridge.kaldi.symbols import Symbols, SymbolTable
 from bridge.lattice.word_times import Span, WordAligner
+from bridge.lm.bigram import bigram_grammar
 from bridge.lm.phrases import UNKNOWN_ID, phrase_grammar, unknown_word
 from bridge.model.input_file import InputFile
 from bridge.model.layout import LOOKAHEAD_FILES
 from bridge.system.setup import DecodeSetup
 from bridge.transcripts.phrase_lists import Phrases
+from bridge.transcripts.request import Request
 
 _KEPT_PHRASE_LISTS = 8
 
@@ -55,18 +59,33 @@ class Graphs:
         self._files = LookaheadFiles.open(setup.lookahead_files, stack) if setup.lookahead_files else None
         aligner = read_aligner(setup)
         if setup.is_composed:
-            lookahead, _, symbols = self._lookahead()
-            self.own = WordGraph(lookahead, GraphWords(symbols.word, aligner))
+            lookahead, _, self.symbols = self._lookahead()
+            self.own = WordGraph(lookahead, GraphWords(self.symbols.word, aligner))
         else:
             graph, word_ids, table = load_graph(InputFile(setup.graph_files[0], stack), setup.transitions)
-            self.own = WordGraph(graph, GraphWords(_words(setup.graph_files[0], table, word_ids).word, aligner))
+            self.symbols = _words(setup.graph_files[0], table, word_ids)
+            self.own = WordGraph(graph, GraphWords(self.symbols.word, aligner))
             if aligner:
                 aligner.require_words(word_ids)
         self._for_phrases = functools.lru_cache(_KEPT_PHRASE_LISTS)(self._make_for_phrases)
+        self._for_grammar = functools.lru_cache(_KEPT_PHRASE_LISTS)(self._make_for_grammar)
 
-    def hearing(self, phrases: Phrases) -> WordGraph:
-        """The graph that hears only these phrases, and the unknown word. With none, that is the system's own."""
-        return self._for_phrases(phrases) if phrases else self.own
+    def hearing(self, request: Request) -> WordGraph:
+        """The graph for a request's phrases or grammar. With neither, that is the system's own."""
+        if request.grammar:
+            return self._for_grammar(request.grammar)
+        return self._for_phrases(request.phrases) if request.phrases else self.own
+
+    def _make_for_grammar(self, sentences: Phrases) -> WordGraph:
+        (lexicon, _), file, symbols = self._lookahead()
+
+        def find(word: str) -> tuple[int, int] | None:
+            number = symbols.find(word) or 0
+            label = int(file.vocabulary.look_up(np.array([number]))[0][0])
+            return (number, label) if label and label in lexicon.labels else None
+
+        words = GraphWords(symbols.word, self.own.words.aligner)
+        return WordGraph(LookaheadGraph(lexicon, bigram_grammar(sentences, find)), words)
 
     def _make_for_phrases(self, phrases: Phrases) -> WordGraph:
         (lexicon, _), file, symbols = self._lookahead()

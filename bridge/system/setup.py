@@ -106,8 +106,8 @@ class ModelSetup:
         """The options of per-speaker CMVN, if it changes the features."""
         options = self.options("cmvn_opts")
         # steps/nnet3/decode.sh applies it whenever the file exists, and steps/nnet/decode.sh unless it is empty.
-        is_asked = options or (self.description.origin == "nnet3" and self.model_folder.recipe_file("cmvn_opts"))
-        is_asked = is_asked or self.description.origin == "gmm"
+        origin = self.description.origin
+        is_asked = options or origin == "gmm" or (origin == "nnet3" and self.model_folder.recipe_file("cmvn_opts"))
         is_off = "--norm-means=false" in options and "--norm-vars=true" not in options
         return options if is_asked and not is_off and not self.model_folder.recipe_file("online_cmvn") else None
 

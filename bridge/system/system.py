@@ -106,7 +106,8 @@ class System:
         try:
             network = live_network(self.network, self.options, self.setup.description.subsampling)
             self.features.local_spectrum()
-            if not (isinstance(self.decoder, GraphDecoder) and self.has_word_times):
+            knows_silence = self.has_word_times or folder.endpoint_options.get("--endpoint.silence-phones")
+            if not (isinstance(self.decoder, GraphDecoder) and knows_silence):
                 raise InputError("it needs a graph with word_boundary.int or align_lexicon.int")
         except InputError as error:
             raise CannotStreamError(f"{folder.network} cannot take a live stream: {error}") from None

@@ -26,7 +26,8 @@ def ctm_lines(key: str, channel: int, words: Iterable[Word], *, has_confidences:
         yield f"{key} {channel} {word.start:.3f} {word.end - word.start:.3f} {word.word}{confidence}"
 
 
-def _word_objects(words: Iterable[Word]) -> list[dict[str, object]]:
+def word_objects(words: Iterable[Word]) -> list[dict[str, object]]:
+    """Words as JSON has them."""
     return [asdict(word) | {"word": printable(word.word)} for word in words]
 
 
@@ -51,10 +52,10 @@ class Formatter:
                 yield f"{as_column(name)} {transcript.text}".rstrip(" ")
             elif self._name == "json":
                 fields = {"key": printable(name), "text": printable(transcript.text), "final": transcript.final}
-                fields["words"] = _word_objects(transcript.words)
+                fields["words"] = word_objects(transcript.words)
                 if transcript.alternatives:
                     fields["alternatives"] = [
-                        {"text": printable(each.text), "words": _word_objects(each.words), "score": each.score}
+                        {"text": printable(each.text), "words": word_objects(each.words), "score": each.score}
                         for each in transcript.alternatives
                     ]
                 yield json.dumps(fields, ensure_ascii=False)

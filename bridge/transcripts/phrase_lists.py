@@ -36,6 +36,16 @@ def check_phrases(phrases: Iterable[str]) -> Phrases:
     return tuple(sorted(found))
 
 
+def check_grammar(sentences: object) -> Phrases:
+    """One of Vosk's grammars, as JSON has given it. A sentence counts as often as it is listed."""
+    if not isinstance(sentences, list):
+        raise InputError(f"expected a grammar as a list of strings, found {type(sentences).__name__}")
+    if len(sentences) > MOST_WORDS:
+        raise InputError(f"expected a grammar of at most {MOST_WORDS} sentences")
+    check_phrases([*sentences, "-"])
+    return tuple(sentences)
+
+
 def listed_phrases(phrases: Iterable[str] | None) -> Phrases:
     """Like `check_phrases`, for an argument that is None when there is no list."""
     return () if phrases is None else check_phrases(phrases)

@@ -28,6 +28,8 @@ class Request:
     split_channels: bool = False
     headerless: str = ""
     """For a file: the kind of its audio if it has no header, unless its ending says."""
+    grammar: Phrases = ()
+    """If any, only their words are heard, in any order, as with one of Vosk's grammars."""
 
     def __post_init__(self) -> None:
         check_nbest(self.nbest)

@@ -26,13 +26,19 @@ class Cue(NamedTuple):
     lines: list[str]
 
 
-def cues(words: Sequence[Word], label: str = "") -> list[Cue]:
-    """One speaker's subtitles, each of which begins with `label`. They end at pauses, and last long enough to read."""
+def cue_words(words: Sequence[Word], label: str = "") -> list[list[Word]]:
+    """The words of each of a speaker's subtitles, which end at pauses and have room for `label`."""
     groups: list[list[Word]] = []
     for word in itertools.chain.from_iterable(map(_pieces, words)):
         if not groups or _is_late(groups[-1], word) or len(_wrapped([*groups[-1], word], label)) > _MOST_LINES:
             groups.append([])
         groups[-1].append(word)
+    return groups
+
+
+def cues(words: Sequence[Word], label: str = "") -> list[Cue]:
+    """One speaker's subtitles, each of which begins with `label`. They last long enough to read."""
+    groups = cue_words(words, label)
     limits = [*(group[0].start for group in groups[1:]), math.inf]
     return [
         Cue(group[0].start, max(group[-1].end, min(group[0].start + _SHORTEST_SECONDS, limit)), _wrapped(group, label))

@@ -11,7 +11,7 @@ from bridge.api import Client
 from bridge.rpc.address import TcpAddress
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
 from bridge.rpc.generated.kaldi_bridge_pb2_grpc import BridgeStub
-from bridge.server.auth import Access
+from bridge.server.auth import Access, TlsFiles
 
 from support import BRIDGE, assert_same, bridge, dnn, outputs, random_table, refused, run, server, write_table
 
@@ -83,9 +83,9 @@ def test_beyond_loopback_needs_tls_and_a_token(expected):
     for options in ([], TLS[:2], TLS[2:]):
         assert "other hosts can reach 0.0.0.0:0" in refused("serve", "net", "--listen=0.0.0.0:0", *options)
     assert "metrics need no token" in refused("serve", "net", "--listen=unix:s", "--metrics=0.0.0.0:0")
-    everywhere, files = TcpAddress("0.0.0.0", 0), map(Path, ["token", "server.pem", "server.key"])
-    assert Access.require(everywhere, *files, insecure=False).tls
-    assert not Access.require(everywhere, None, None, None, insecure=True).tls
+    everywhere, files = TcpAddress("0.0.0.0", 0), list(map(Path, ["token", "server.pem", "server.key"]))
+    assert Access.require(everywhere, files[0], TlsFiles(*files[1:]), insecure=False).tls
+    assert not Access.require(everywhere, None, None, insecure=True).tls
     certificate("other")
     assert "does not fit the certificate" in refused(
         "serve", "net", "--listen=localhost:0", *TLS, "--tls-key=other.key"

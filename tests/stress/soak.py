@@ -1,12 +1,15 @@
-"""Keep a server busy with good, bad, stalled and killed clients, of scores and of live streams: soak.py [MINUTES]
+"""Keep a server busy with good, bad, stalled and killed clients, by gRPC, WebSocket and HTTP: soak.py [MINUTES]
 
 It prints the server's memory, descriptors and shared memory as it goes, and fails if they grow.
 """
 
+import contextlib
+import http.client
 import itertools
+import json
 import os
 import random
-import shutil
+import socket
 import statistics
 import subprocess
 import sys
@@ -14,21 +17,24 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import numpy as np
+from websockets.exceptions import ConnectionClosed
+from websockets.sync.client import connect
 
 from bridge.api import BridgeError, Client, Recognizer, Utterance
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from speech_systems import RATE, SYSTEM, WAVS, samples
+from speech_systems import RATE, WAVS, demo_folder, packets, samples
 from support import (
     BRIDGE,
     assert_same,
     dnn,
+    http_server,
     outputs,
     random_table,
     running,
-    server,
     shared_memory_of,
     wait_for,
     write_table,
@@ -67,13 +73,38 @@ def listen(rng, fate):
             assert fate == "bad"
 
 
+def call_by_http(rng, fate):
+    """One WebSocket or one upload. A caller that leaves or is killed just drops its connection."""
+    path, is_whole = rng.choice(WAVS[:8]), fate in ("good", "bad")
+    data = b"ID3\3" + bytes(99) if fate == "bad" else path.read_bytes()
+    if rng.random() < 0.5:
+        body = b'--x\r\nContent-Disposition: form-data; name="file"\r\n\r\n%s\r\n--x--\r\n' % data
+        headers = {"Content-Type": "multipart/form-data; boundary=x", "Content-Length": len(body)}
+        with contextlib.closing(http.client.HTTPConnection(urlsplit(served.url).netloc)) as link:
+            link.request("POST", "/v1/audio/transcriptions", body[: 999 if fate == "killed" else None], headers)
+            if is_whole:
+                assert json.load(link.getresponse()).get("text") == (written[path] if fate == "good" else None)
+        return
+    with connect(served.ws, proxy=None, max_queue=None) as link:
+        try:
+            for frame in (*packets(data, 4000), *['{"eof" : 1}'] * is_whole):
+                link.send(frame)
+            if not is_whole:
+                link.socket.shutdown(socket.SHUT_RDWR)
+                return
+            found = " ".join(filter(None, (json.loads(answer).get("text") for answer in link)))
+            assert found == " ".join(result.text for result in heard[path] if result.final)
+        except ConnectionClosed:
+            assert fate == "bad"
+
+
 def work(seed):
     rng, count = random.Random(seed), 0
     while time.monotonic() < deadline:
         keys, fate = rng.sample(list(table), 6), rng.choice(["good"] * 12 + ["bad", "left"] * 3 + ["killed"])
         count += 1
-        if rng.random() < 0.4:
-            listen(rng, fate)
+        if rng.random() < 0.6:
+            rng.choice([listen, call_by_http])(rng, fate)
             continue
         if fate == "killed":
             command = [BRIDGE, "nnet-forward", f"--server={served.address}", "net", "ark:feats", "ark:-"]
@@ -98,11 +129,10 @@ with tempfile.TemporaryDirectory() as scratch:
     os.chdir(scratch)
     table = random_table(np.random.default_rng(0).integers(1, 1200, 60), 6)
     expected = outputs("nnet-forward", dnn("net", pdfs=1000), write_table("ark:feats", table))
-    shutil.copytree(SYSTEM / "exp", "speech")
-    shutil.copytree(SYSTEM / "graph", "speech/graph")
-    with Recognizer("speech") as local:
+    with Recognizer(demo_folder("speech")) as local:
         heard = {path: list(local.stream([samples(path)], RATE)) for path in WAVS[:8]}
-    with server("net", "speech", stderr=subprocess.DEVNULL) as served, ThreadPoolExecutor(16) as threads:
+        written = {path: local.transcribe(path).text for path in WAVS[:8]}
+    with http_server("net", "speech") as served, ThreadPoolExecutor(16) as threads:
         _, idle_descriptors, _ = usage(served.pid)
         deadline, memory = time.monotonic() + seconds, []
         streams = threads.map(work, range(16))
