@@ -66,7 +66,7 @@ class VoskFronts:
 
 def _delays(vosk: ModuleType, folder: str, waves: Sequence[str]) -> tuple[float, float]:
     """The median milliseconds of audio up to the first words, and after the last word up to its result."""
-    model, firsts, finals = vosk.Model(folder), [], []
+    model, firsts, finals = vosk.Model(folder), list[float](), list[float]()
     for name in waves:
         packets, rate = vosk_peer.read_packets(name, 0)
         packets += map(bytes, np.random.default_rng(0).normal(0, 10, (_PAUSE_PACKETS, rate // 10)).astype("<i2"))

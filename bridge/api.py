@@ -11,7 +11,7 @@ from bridge.forward.request import Options, Utterance
 from bridge.kaldi.readers import RandomAccessTable, read_alignments, read_matrices, read_vectors
 from bridge.kaldi.writers import open_writer
 from bridge.training import Corpus, FrameBatch, SequenceBatch
-from bridge.transcripts.transcript import Alternative, Transcript, Word
+from bridge.transcripts.transcript import AlignedWord, Alternative, Phone, Transcript, Word
 
 if TYPE_CHECKING:
     from bridge.recognition.recognizer import Recognizer
@@ -19,12 +19,14 @@ if TYPE_CHECKING:
     from bridge.recognition.stream import Stream
 
 __all__ = [
+    "AlignedWord",
     "Alternative",
     "BridgeError",
     "Client",
     "Corpus",
     "FrameBatch",
     "Options",
+    "Phone",
     "RandomAccessTable",
     "Recognizer",
     "RemoteModel",

@@ -1,6 +1,7 @@
 """Converted models, prepared graphs and compiled code, kept by content in a bounded folder that jobs share."""
 
 import contextlib
+import ctypes
 import fcntl
 import functools
 import hashlib
@@ -9,11 +10,15 @@ import mmap
 import os
 import re
 import time
+import weakref
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import numpy as np
+
+from bridge.arrays import Array
 from bridge.errors import InputError
 from bridge.files import cache_folder, replace_file
 
@@ -22,17 +27,19 @@ log = logging.getLogger(__name__)
 Content = TypeVar("Content", bytes, memoryview)
 
 _DEFAULT_MEGABYTES = 4096
+_MAP_FIXED = 0x10
 # The folder may be one that the user keeps other things in; only such names are ever deleted.
 _OURS = re.compile(r"[0-9a-f]{64}-[0-9a-f]{8}\.(onnx|model|graph|o)|\.[0-9a-f]{16}\.partial")
 
 _CHECKED_NS, _ALWAYS_CHECKED_BYTES = 10**18, 1 << 20
-COMPILED_PACKAGES = ("compiled", "features", "graph", "lattice", "lm", "search")
+COMPILED_PACKAGES = ("compiled", "features", "graph", "lattice", "lexicon", "lm", "search")
 """Those whose functions may end up in machine code."""
 MODEL_NAME_LENGTH = 64 + 1 + 8 + len(".model")
 
 
 class _Mapping(mmap.mmap):
     path: Path
+    descriptor: int
 
 
 def cached_model(name: str, build: Callable[[], memoryview]) -> memoryview:
@@ -48,6 +55,29 @@ def cached_graph(name: str, build: Callable[[], memoryview]) -> memoryview:
 def path_of(content: memoryview) -> Path | None:
     """The entry that `content` is mapped from, which another job may remove at any time."""
     return content.obj.path if isinstance(content.obj, _Mapping) else None
+
+
+def editable_copy(array: Array, extra: int) -> Array:
+    """A copy of a flat `array`, followed by `extra` zeros. It shares a mapped entry's pages until it writes."""
+    owner: Any = array
+    while (inner := owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)) is not None:
+        owner = inner
+    if not isinstance(owner, _Mapping):
+        return np.concatenate([array, np.zeros(extra, array.dtype)], dtype=array.dtype)
+    offset = array.ctypes.data - np.frombuffer(owner, np.uint8).ctypes.data
+    lead, size = offset % mmap.PAGESIZE, (len(array) + extra) * array.itemsize
+    room = np.frombuffer(mmap.mmap(-1, lead + size, mmap.MAP_PRIVATE), np.uint8)
+    # Python's mmap cannot put a file at a given address.
+    map_at = ctypes.CDLL(None).mmap
+    map_at.restype, map_at.argtypes = ctypes.c_size_t, [*[ctypes.c_size_t] * 2, *[ctypes.c_int] * 3, ctypes.c_long]
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
+    if (
+        map_at(room.ctypes.data, lead + array.nbytes, access, flags, owner.descriptor, offset - lead)
+        != room.ctypes.data
+    ):
+        raise MemoryError
+    room[lead + array.nbytes :][: mmap.PAGESIZE] = 0
+    return room[lead:].view(array.dtype)
 
 
 def _mapped(name: str, suffix: str, build: Callable[[], memoryview]) -> memoryview:
@@ -120,7 +150,8 @@ def _map(path: Path) -> memoryview:
         if not os.fstat(file.fileno()).st_size:
             return memoryview(b"")
         mapping = _Mapping(file.fileno(), 0, prot=mmap.PROT_READ)
-    mapping.path = path
+        mapping.path, mapping.descriptor = path, os.dup(file.fileno())
+    weakref.finalize(mapping, os.close, mapping.descriptor)
     return memoryview(mapping)
 
 

@@ -1,10 +1,15 @@
 """`kaldi-bridge info`."""
 
+from contextlib import ExitStack
+from pathlib import Path
+
 from bridge.cli.arguments import make_parser
+from bridge.errors import InputError, error_context
 from bridge.importer.prepare import prepare
 from bridge.model.description import Description
 from bridge.model.folder import ModelFiles
 from bridge.model.source import open_source
+from bridge.transcripts.vocabulary import read_terms
 
 _LAYOUTS = {"BTD": "batch-major", "TBD": "time-major", "BDT": "feature-major", "DT": "feature-major"}
 _BATCHING = {
@@ -19,8 +24,12 @@ def run(argv: list[str]) -> None:
     parser = make_parser("info", "kaldi-bridge info model.onnx")
     parser.add_argument("model", metavar="MODEL", help="a Kaldi or ONNX model, or an experiment folder")
     parser.add_argument("--feature-transform", metavar="FILE", help="an nnet1 transform to put in front")
+    parser.add_argument("--vocabulary", type=Path, metavar="FILE", help="instead, show how these words will be said")
+    parser.add_argument("--graph", type=Path, metavar="DIR", help="for --vocabulary (default: the model's own)")
     args = parser.parse_args(argv[1:])
-
+    if args.vocabulary:
+        _print_pronunciations(Path(args.model), args.graph, args.vocabulary)
+        return
     files = ModelFiles.find(args.model, args.feature_transform)
     with open_source(files.network, files.transform) as source:
         _, description = prepare(source.for_request(files.subsampling))
@@ -28,6 +37,27 @@ def run(argv: list[str]) -> None:
         lines = {"model": f"{source.name} ({description.origin})", "id": source.model_id}
     for label, text in (lines | _lines(description)).items():
         print(f"{label:<13}{text}")
+
+
+def _print_pronunciations(model: Path, graph: Path | None, path: Path) -> None:
+    """Print a line for each way to say each word, which may be edited and used as a vocabulary."""
+    from bridge.engine.engine import EngineResources
+    from bridge.system.callers_words import CallersWords
+    from bridge.system.decoders import GraphDecoder
+    from bridge.system.discovery import DecodeOverrides
+    from bridge.system.system import System
+
+    terms = read_terms(path)
+    with ExitStack() as stack:
+        decoder = System.open(model, DecodeOverrides(graph), EngineResources(), stack).decoder
+        if not isinstance(decoder, GraphDecoder):
+            raise InputError(f"{model} has no graph, which a vocabulary needs: see `mkgraph`")
+        speller = decoder.graphs.speller
+        with error_context(str(path)):
+            words = CallersWords(speller, decoder.graphs.symbols, terms)
+        for number, ways in words.ways.items():
+            for sounds in dict(ways):
+                print(f"{words.spell(number)}\t/{' '.join(map(speller.names.__getitem__, sounds))}/")
 
 
 def _lines(d: Description) -> dict[str, str]:

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 # name: (module, summary)
 COMMANDS = {
     "transcribe": ("transcribe", "turn audio files into words, with times and confidences"),
+    "align": ("align", "give times to the words of a known transcript"),
     "features": ("features", "write the features and online i-vectors that a model takes"),
     "nnet-forward": ("nnet_forward", "Kaldi's nnet-forward, for nnet1 and ONNX models"),
     "nnet3-compute": ("nnet3_compute", "Kaldi's nnet3-compute, for nnet3 and ONNX models"),

@@ -27,8 +27,9 @@ from bridge.rpc.generated import kaldi_bridge_pb2 as pb
 from bridge.rpc.transcripts import decode_transcript
 from bridge.rpc.transport import BLOCK_BYTES, from_rpc_error
 from bridge.transcripts.phrase_lists import listed_phrases
-from bridge.transcripts.request import Request
+from bridge.transcripts.request import Request, check_text
 from bridge.transcripts.transcript import Transcript
+from bridge.transcripts.vocabulary import Lines, check_terms
 
 # More than a server's longest utterance, which must be kept until its final result has come.
 _BACKLOG_SECONDS = 150
@@ -48,10 +49,26 @@ class RemoteRecognizer:
         sample_rate: int | None = None,
         *,
         phrases: Iterable[str] | None = None,
+        vocabulary: Lines | None = None,
         nbest: int = 0,
     ) -> Transcript:
         """The words of a file, or of an array at `sample_rate`. Channels are mixed."""
-        request = Request(listed_phrases(phrases), nbest)
+        return self._whole(
+            audio, sample_rate, Request(listed_phrases(phrases), nbest, vocabulary=check_terms(vocabulary))
+        )
+
+    def align(
+        self,
+        audio: str | PathLike[str] | ArrayLike,
+        text: str,
+        sample_rate: int | None = None,
+        *,
+        vocabulary: Lines | None = None,
+    ) -> Transcript:
+        """Give times to the known `text` of a file or an array. The result's `alignment` has each of its words."""
+        return self._whole(audio, sample_rate, Request(vocabulary=check_terms(vocabulary), text=check_text(text)))
+
+    def _whole(self, audio: str | PathLike[str] | ArrayLike, sample_rate: int | None, request: Request) -> Transcript:
         if isinstance(audio, str | PathLike):
             with error_context(str(audio)):
                 return self.transcribe_file(Path(audio), request)[0]
@@ -83,6 +100,8 @@ class RemoteRecognizer:
                 headerless=request.headerless,
                 phrases=request.phrases,
                 nbest=request.nbest,
+                vocabulary=map(str, request.vocabulary),
+                text=" ".join(request.text),
             )
             for start in range(0, size, BLOCK_BYTES):
                 with reading:  # a failed call's thread may still be here
@@ -111,6 +130,7 @@ class RemoteRecognizer:
         endpoint: Mapping[str, object] | None = None,
         *,
         phrases: Iterable[str] | None = None,
+        vocabulary: Lines | None = None,
         nbest: int = 0,
     ) -> Iterator[Transcript]:
         """Partial results as `packets` arrive, and a final one for each utterance that has words.
@@ -118,7 +138,7 @@ class RemoteRecognizer:
         A packet is an array, or bytes of 16-bit mono samples; they are read on another thread. `endpoint` changes
         Kaldi's rules, by their option names.
         """
-        request = Request(listed_phrases(phrases), nbest, endpoint=endpoint or {})
+        request = Request(listed_phrases(phrases), nbest, endpoint=endpoint or {}, vocabulary=check_terms(vocabulary))
         yield from self.transcribe_live(packets, sample_rate, request)
 
     def transcribe_live(
@@ -129,6 +149,7 @@ class RemoteRecognizer:
             raise InputError(f"expected a sample rate in Hz, found {sample_rate}")
         options = {name: str(value) for name, value in request.endpoint.items()}
         config = pb.LiveConfig(sample_rate=sample_rate, endpoint=options, phrases=request.phrases, nbest=request.nbest)
+        config.vocabulary.extend(map(str, request.vocabulary))
         job = self._model.start_job(for_words=True)
         settled = dropped = 0  # in bytes
         pcm = (data for data in as_pcm(packets, sample_rate) if isinstance(data, bytes))  # the server notices a pause

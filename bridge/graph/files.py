@@ -79,7 +79,7 @@ def read_graphs(rspecifier: str, transitions: TransitionModel) -> Iterator[tuple
 
 def load_lookahead(files: LookaheadFiles, transitions: TransitionModel) -> tuple[LookaheadGraph, GrammarFile]:
     """Load a graph that is to be composed during the search."""
-    disambiguation = _read_disambiguation(files.disambiguation)
+    disambiguation = read_disambiguation(files.disambiguation)
 
     def prepare(reader: ObjectReader) -> memoryview:
         return pack(prepare_lexicon(read_fst_file(reader, keep_words=False), disambiguation, transitions))
@@ -105,7 +105,8 @@ def load_grammar(file: InputFile) -> GrammarFile:
     return GrammarFile(Grammar(int(start[0]), *arrays[:4]), Vocabulary(*arrays[4:8]), SymbolTable(*arrays[8:]))
 
 
-def _read_disambiguation(file: InputFile) -> Array:
+def read_disambiguation(file: InputFile) -> Array:
+    """The input labels that disambig_tid.int lists."""
     labels = []
     for number, line in read_lines(file.share()):
         for word in split_words(line):

@@ -8,7 +8,7 @@ from bridge.arrays import Array
 from bridge.compiled.kernels import inline, kernel, signed, unsigned
 from bridge.errors import InputError
 from bridge.graph.layout import check_fst, check_transition_ids
-from bridge.kaldi.fst import Fst, FstFile, Reachability
+from bridge.kaldi.fst import ARC, Fst, FstFile, Reachability
 from bridge.kaldi.transition_model import TransitionModel
 
 LEXICON_STATE = np.dtype([("first", "u4"), ("final", "f4"), ("reach", "u4")], align=True)
@@ -55,11 +55,29 @@ class Grammar(NamedTuple):
     """[arcs + 1] float64: the total probability of all arcs before each, so that a range's is one difference."""
 
 
+class SideBranch(NamedTuple):
+    """More words, with their own costs, which can follow wherever the grammar has no history."""
+
+    fst: Fst
+    """Its arcs lead to the lexicon's states or, by the numbers after those, to its own."""
+    junctions: Array
+    """The lexicon's states that it leaves from, in rising order."""
+    entrances: Array
+    """Its own state for each of those."""
+    history: int
+    """The grammar's state."""
+
+
+_NOTHING = np.empty(0, np.int64)
+_NO_BRANCH = SideBranch(Fst(0, np.empty(0, np.float32), _NOTHING, np.empty(0, ARC)), _NOTHING, _NOTHING, -1)
+
+
 class LookaheadGraph(NamedTuple):
     """A lexicon and a grammar that a search composes as it goes. Any number of searches may share it."""
 
     lexicon: Lexicon
     grammar: Grammar
+    branch: SideBranch = _NO_BRANCH
 
 
 def prepare_lexicon(file: FstFile, disambiguation: Array, transitions: TransitionModel) -> Lexicon:

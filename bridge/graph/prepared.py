@@ -22,7 +22,11 @@ _ALIGNMENT_BYTES = 64
 
 
 def prepared(
-    file: InputFile, kind: str, inputs: Sequence[Array], prepare: Callable[[ObjectReader], memoryview]
+    file: InputFile,
+    kind: str,
+    inputs: Sequence[Array],
+    prepare: Callable[[ObjectReader], memoryview],
+    purpose: str = "the search",
 ) -> memoryview:
     """What `prepare` makes of a file and the other `inputs`. A large one is made once, and mapped from the cache."""
 
@@ -31,7 +35,7 @@ def prepared(
             return prepare(ObjectReader(stream))
 
     def read_large() -> memoryview:
-        log.info("Preparing %s for the search", file.name)
+        log.info("Preparing %s for %s", file.name, purpose)
         content = read()
         release_free_memory()
         return content

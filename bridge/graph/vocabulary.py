@@ -31,7 +31,12 @@ class Vocabulary(NamedTuple):
         span = slice(*grammar.states["first"][widest : widest + 2])
         unigrams, costs = grammar.arcs[span][is_word[span]], np.full(len(words), np.inf, np.float32)
         costs[words.searchsorted(unigrams["word"])] = unigrams["weight"]
-        return cls(words, grammar.labels[is_word][places], costs, costs.argsort(kind="stable")[:_COMMON_WORDS])
+        return cls.with_costs(words, grammar.labels[is_word][places], costs)
+
+    @classmethod
+    def with_costs(cls, words: Array, labels: Array, costs: Array) -> Self:
+        """The vocabulary of those words."""
+        return cls(words, labels, costs, costs.argsort(kind="stable")[:_COMMON_WORDS])
 
     def look_up(self, words: Array) -> tuple[Array, Array]:
         """Their labels and costs. A word that the grammar lacks has its id as its label if the others do; else 0."""

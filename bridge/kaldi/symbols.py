@@ -45,6 +45,8 @@ class Symbols:
 
     def __init__(self, name: str | Path, table: SymbolTable) -> None:
         self.name, self._table = name, table
+        self.end = int(table.ids.max(initial=0)) + 1
+        """The first id after its own."""
         self._seen: dict[int, str] = {}
 
     @classmethod
@@ -55,6 +57,11 @@ class Symbols:
             if not (number.isdecimal() and len(number) <= 10):
                 raise InputError(f"{path}: expected an id after the word {word}, found {number[:40]!r}")
         return cls(path, SymbolTable.of(list(map(to_bytes, entries)), list(map(int, entries.values()))))
+
+    @property
+    def content(self) -> list[Array]:
+        """Arrays that change whenever its words do."""
+        return list(self._table[:3])
 
     def word(self, number: int) -> str:
         """The word with this id."""

@@ -27,6 +27,11 @@ class TransitionModel:
     """float32."""
     self_loops: Array
     """The transition-id that stays in the same state of the HMM, which may be this one; 0 if none does."""
+    firsts: Array
+    """The first transition-id out of the same state of the HMM, with the same pdfs."""
+    states: Array
+    targets: Array
+    """The states of its phone's HMM that it leads from and to. The target is -1 where it leaves the phone."""
 
     @property
     def pdf_count(self) -> int:
@@ -50,7 +55,7 @@ class TransitionModel:
         hmms = _binary_topology(reader) if reader.binary else _text_topology(reader)
         if (form := reader.token()) not in ("<Triples>", "<Tuples>"):
             raise InputError(f"expected <Triples> or <Tuples>, found {form[:40]!r}")
-        pdfs, phones, entered, loops = [0], [0], [0], [0]
+        pdfs, phones, entered, loops, firsts, states, ends = ([0] for _ in range(7))
         width = 4 if form == "<Tuples>" else 3
         for phone, state, forward_pdf, *rest in (
             reader.many_integers(width * reader.integer()).reshape(-1, width).tolist()
@@ -60,6 +65,9 @@ class TransitionModel:
                 raise InputError(f"its transition model is damaged at state {state} of phone {phone}")
             targets = hmms[phone][state]
             loops += [len(pdfs) + targets.index(state) if state in targets else 0] * len(targets)
+            firsts += [len(pdfs)] * len(targets)
+            states += [state] * len(targets)
+            ends += [target if target < len(hmms[phone]) - 1 else -1 for target in targets]
             pdfs += [loop_pdf if target == state else forward_pdf for target in targets]
             phones += [phone] * len(targets)
             entered += [phone if state == 0 and target != state else 0 for target in targets]
@@ -67,8 +75,8 @@ class TransitionModel:
         reader.expect("<LogProbs>")
         if (count := len(log_probs := reader.array(1))) != len(pdfs):
             raise InputError(f"its transition model has {len(pdfs) - 1} transitions, but {count - 1} probabilities")
-        pdf_of, phone_of, entered_by, loop_of = np.array([pdfs, phones, entered, loops], np.int32)
-        return cls(pdf_of, phone_of, entered_by, form == "<Tuples>", log_probs, loop_of)
+        pdf_of, phone_of, entered_by, *others = np.array([pdfs, phones, entered, loops, firsts, states, ends], np.int32)
+        return cls(pdf_of, phone_of, entered_by, form == "<Tuples>", log_probs, *others)
 
 
 def _binary_topology(reader: ObjectReader) -> dict[int, Hmm]:

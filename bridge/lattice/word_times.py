@@ -2,7 +2,7 @@
 
 import copy
 from collections import ChainMap
-from collections.abc import Iterable, MutableMapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -23,42 +23,45 @@ class WordAligner:
 
     def __init__(self, path: Path, transitions: TransitionModel) -> None:
         self._path, self._entered_phones = path, transitions.entered_phones
-        self._positions = _read_positions(path) if path.name == "word_boundary.int" else {}
-        self._lexicon: MutableMapping[int, list[list[int]]] = {} if self._positions else _read_lexicon(path)
-        if not (self._positions or self._lexicon):
+        self.positions = _read_positions(path) if path.name == "word_boundary.int" else {}
+        self.lexicon: MutableMapping[int, list[list[int]]] = {} if self.positions else _read_lexicon(path)
+        if not (self.positions or self.lexicon):
             raise InputError(f"{path}: it is empty: expected the list that the graph was made with")
-        if self._positions and (lacking := set(np.unique(self._entered_phones).tolist()) - {0, *self._positions}):
+        if self.positions and (lacking := set(np.unique(self._entered_phones).tolist()) - {0, *self.positions}):
             raise InputError(f"{path} has no phone {min(lacking)}: expected the list that the graph was made with")
-        silences = [phone for phone, position in self._positions.items() if position == "nonword"]
-        self._silences = silences or [phone for phones in self._lexicon.get(0, ()) for phone in phones]
+        silences = [phone for phone, position in self.positions.items() if position == "nonword"]
+        self.silences = silences or [phone for phones in self.lexicon.get(0, ()) for phone in phones]
 
     def require_words(self, words: Array) -> None:
         """Refuse a lexicon that lacks any of a graph's words, as one that is stale or half copied does."""
-        if self._lexicon and (lacking := set(words.tolist()) - set(self._lexicon)):
+        if self.lexicon and (lacking := set(words.tolist()) - set(self.lexicon)):
             raise InputError(f"{self._path} has no word {min(lacking)}: expected the list that the graph was made with")
 
     def with_alias(self, alias: int, words: Iterable[int]) -> Self:
         """A copy of this aligner, for a graph that gives the id `alias` in place of any of `words`."""
-        aligner, spellings = copy.copy(self), [spelling for word in words for spelling in self._lexicon.get(word, ())]
-        aligner._lexicon = ChainMap({alias: spellings}, self._lexicon)
+        return self.with_words({alias: [spelling for word in words for spelling in self.lexicon.get(word, ())]})
+
+    def with_words(self, pronunciations: Mapping[int, list[list[int]]]) -> Self:
+        """A copy of this aligner, for a graph in which those words have those phones."""
+        (aligner := copy.copy(self)).lexicon = ChainMap(dict(pronunciations), self.lexicon)
         return aligner
 
     def is_silence(self, alignment: Array, silences: Sequence[int] = ()) -> Array:
         """For each frame, whether it is in one of those phones; by default, in one that belongs to no word."""
-        phones, bounds = self._phones(alignment)
-        return np.repeat([True, *(phone in (silences or self._silences) for phone in phones)], np.diff([0, *bounds]))
+        phones, bounds = self.phones(alignment)
+        return np.repeat([True, *(phone in (silences or self.silences) for phone in phones)], np.diff([0, *bounds]))
 
     def spans(self, words: Sequence[int], alignment: Array) -> list[Span]:
         """Each word's first frame, and the frame after its last.
 
         A path that reached no final state may end within a word, or before it. Such a word has an empty span.
         """
-        phones, bounds = self._phones(alignment)
-        found = self._by_position(phones) if self._positions else self._by_lexicon(words, phones)
+        phones, bounds = self.phones(alignment)
+        found = self._by_position(phones) if self.positions else self._by_lexicon(words, phones)
         spans = [(bounds[first], bounds[end]) for first, end in found[: len(words)]]
         return spans + [(len(alignment), len(alignment))] * (len(words) - len(spans))
 
-    def _phones(self, alignment: Array) -> tuple[list[int], list[int]]:
+    def phones(self, alignment: Array) -> tuple[list[int], list[int]]:
         """The phones, and the frames at which they begin and the last ends.
 
         In the graphs that mkgraph.sh makes, a state's self-loops follow the transition out of it. So a phone's first
@@ -72,7 +75,7 @@ class WordAligner:
     def _by_position(self, phones: list[int]) -> list[Span]:
         spans: list[Span] = []
         for index, phone in enumerate(phones):
-            if (position := self._positions[phone]) in ("begin", "singleton"):
+            if (position := self.positions[phone]) in ("begin", "singleton"):
                 spans.append((index, index + 1))
             elif position != "nonword" and spans:
                 spans[-1] = spans[-1][0], index + 1
@@ -85,7 +88,7 @@ class WordAligner:
         while waiting:
             at, count = place = waiting.pop()
             for word in (0, *words[count : count + 1]):
-                for spelling in self._lexicon.get(word, ()):
+                for spelling in self.lexicon.get(word, ()):
                     end = at + len(spelling)
                     if phones[at:end] == spelling and (after := (end, count + bool(word))) not in readings:
                         readings[after] = [*readings[place], (at, end)] if word else readings[place]

@@ -82,7 +82,7 @@ class _Search:
         order = np.lexsort([onward, lattice.sources()])
         self._model, self._input = model, rest._replace(arcs=(arcs := rest.arcs[order]))
         self._to_end, self._onward = to_end.tolist(), onward[order].tolist()
-        self._labels, self._targets = arcs["label"].tolist(), arcs["next"].tolist()
+        self._labels, self._targets = (arcs["label"] * (arcs["label"] >= FINAL)).tolist(), arcs["next"].tolist()
         self._costs = (arcs["graph"].astype(float) + arcs["acoustic"]).tolist()
         last = lattice.state_count - 1
         self._states = [_State(0, start, 0, 0.0, 0.0), _State(last, start, self._bounds[last], math.inf, 0.0)]

@@ -40,7 +40,10 @@ class _Tables(NamedTuple):
 
 
 def add_costs(lattice: Lattice, model: NgramModel, scale: float) -> Lattice:
-    """The lattice with `scale` times the model's cost on each path, and without the paths that the model forbids."""
+    """The lattice with `scale` times the model's cost on each path, and without the paths that the model forbids.
+
+    The model does not see labels below FINAL.
+    """
     room = 1 << max(len(lattice.arcs).bit_length() + 1, 8)
     fst, arpa = (model, None) if isinstance(model, Fst) else (None, model)
     while room <= _MOST_ROOM:
@@ -74,7 +77,7 @@ def _compose(
                 if arcs == len(output.arcs) or count == len(pairs) or used + len(before) >= len(elements):
                     return NO_ROOM, 0
                 after, length, cost = elements[used:], len(before), 0.0
-                if arc.label == EPSILON:
+                if arc.label == EPSILON or arc.label < FINAL:
                     for index in range(length):
                         after[index] = before[index]
                 else:

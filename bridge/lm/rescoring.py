@@ -3,8 +3,10 @@
 import logging
 from contextlib import ExitStack
 
+import numpy as np
+
 from bridge.errors import error_context
-from bridge.lattice.lattice import Lattice
+from bridge.lattice.lattice import FINAL, Lattice
 from bridge.lm.compose import add_costs
 from bridge.lm.const_arpa import load_const_arpa
 from bridge.lm.grammar import load_language_fst
@@ -31,8 +33,17 @@ class Rescorer:
                 network, features, embedding, config = rescoring.rnnlm
                 self._rnnlm = Rnnlm(network, InputFile(features, stack), embedding, config)
 
-    def rescore(self, lattice: Lattice) -> Lattice:
-        """The lattice, which has its acoustic scale, with these models' costs. If they allow no path, it is kept."""
+    def rescore(self, lattice: Lattice, first_new: int = 2**31 - 1) -> Lattice:
+        """The lattice, which has its acoustic scale, with these models' costs. If they allow no path, it is kept.
+
+        The models pass over the words from `first_new` on, which a caller has added to the graph.
+        """
+        (hidden := lattice.arcs.copy())["label"] *= np.where(lattice.arcs["label"] >= first_new, -1, 1)
+        labels = (rescored := self._rescore(lattice._replace(arcs=hidden))).arcs["label"]
+        labels[labels < FINAL] *= -1
+        return rescored
+
+    def _rescore(self, lattice: Lattice) -> Lattice:
         with error_context(f"rescoring with {self._files.old} and {self._files.new}"):
             rescored = add_costs(bare := add_costs(lattice, self._old, -1), self._new, 1)
         if not len(rescored.arcs):

@@ -79,7 +79,7 @@ class Rnnlm:
 
     def rescore(self, lattice: Lattice, rest: Lattice, scale: float) -> Lattice:
         """The best paths of `rest`, with `scale` times this model's costs. `lattice` is as for `rescore_best_first`."""
-        labels = np.unique(lattice.arcs["label"])
+        labels = np.unique(lattice.arcs["label"].clip(min=FINAL))
         if labels[-1] >= self._word_count:
             raise InputError(f"{self._name} has no word {labels[-1]}: expected the words of the graph")
         embeddings = self.embed(np.where(labels == FINAL, self._options.eos_symbol, labels))

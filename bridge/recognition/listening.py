@@ -41,10 +41,10 @@ class Listener(Protocol):
 def lattice_result(
     decoder: GraphDecoder, pool: SearchPool, search: BeamSearch, graph: WordGraph, timeline: Timeline
 ) -> LatticeResult:
-    """End the utterance of a search that has tokens. The lattices of the system's own graph are rescored."""
+    """End the utterance of a search that has tokens. Lattices of the system's own grammar are rescored."""
     path, lattice, _ = pool.finish(search)
     ids = path.words.tolist()
-    if decoder.rescorer and graph is decoder.graphs.own:
-        lattice = decoder.rescorer.rescore(lattice)
+    if decoder.rescorer and graph.has_own_grammar:
+        lattice = decoder.rescorer.rescore(lattice, decoder.graphs.symbols.end)
         ids = path_words(lattice, CheapestPaths(lattice, total_costs(lattice)).best)
     return LatticeResult(lattice, pool.options.acoustic_scale, graph.words, timeline, ids)

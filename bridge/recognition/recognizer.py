@@ -21,8 +21,9 @@ from bridge.recognition.transcription import transcribe_blocks, transcribe_file,
 from bridge.system.discovery import DecodeOverrides
 from bridge.system.system import System
 from bridge.transcripts.phrase_lists import listed_phrases
-from bridge.transcripts.request import Request
+from bridge.transcripts.request import Request, check_text
 from bridge.transcripts.transcript import Transcript
+from bridge.transcripts.vocabulary import Lines, check_terms
 
 FileName = str | PathLike[str]
 
@@ -67,15 +68,27 @@ class Recognizer:
         sample_rate: int | None = None,
         *,
         phrases: Iterable[str] | None = None,
+        vocabulary: Lines | None = None,
         nbest: int = 0,
         lattice: bool = False,
     ) -> Transcript:
         """The words of a file, or of an array at `sample_rate`. Channels are mixed.
 
         An array is [samples] or [samples, channels], of int16, or of floats between -1 and 1. With `phrases`, any
-        other speech comes out as the unknown word. `nbest` and `lattice` ask for those fields of the transcript.
+        other speech comes out as the unknown word. A `vocabulary` is favoured, and its new words are added.
+        `nbest` and `lattice` ask for those fields of the transcript.
         """
-        system, request = self._system.get(), Request(listed_phrases(phrases), nbest, lattice)
+        request = Request(listed_phrases(phrases), nbest, lattice, vocabulary=check_terms(vocabulary))
+        return self._whole(audio, sample_rate, request)
+
+    def align(
+        self, audio: FileName | ArrayLike, text: str, sample_rate: int | None = None, *, vocabulary: Lines | None = None
+    ) -> Transcript:
+        """Give times to the known `text` of a file or an array. The result's `alignment` has each of its words."""
+        return self._whole(audio, sample_rate, Request(vocabulary=check_terms(vocabulary), text=check_text(text)))
+
+    def _whole(self, audio: FileName | ArrayLike, sample_rate: int | None, request: Request) -> Transcript:
+        system = self._system.get()
         if isinstance(audio, str | PathLike):
             with error_context(str(audio)):
                 return transcribe_file(system, Path(audio), request)[0]
@@ -91,13 +104,14 @@ class Recognizer:
         endpoint: Mapping[str, object] | None = None,
         *,
         phrases: Iterable[str] | None = None,
+        vocabulary: Lines | None = None,
         nbest: int = 0,
     ) -> Iterator[Transcript]:
         """Partial results as `packets` arrive, and a final one for each utterance that has words.
 
         A packet is an array, or bytes of 16-bit mono samples. `endpoint` changes Kaldi's rules, by their option names.
         """
-        request = Request(listed_phrases(phrases), nbest, endpoint=endpoint or {})
+        request = Request(listed_phrases(phrases), nbest, endpoint=endpoint or {}, vocabulary=check_terms(vocabulary))
         yield from transcribe_live(self._system.get(), packets, sample_rate, request)
 
     def open_stream(
@@ -106,12 +120,13 @@ class Recognizer:
         endpoint: Mapping[str, object] | None = None,
         *,
         phrases: Iterable[str] | None = None,
+        vocabulary: Lines | None = None,
         segmenter: Literal["endpoints", "pauses", "given"] = "endpoints",
         adaptation: Literal["running", "two-pass", "kaldi"] | None = None,
     ) -> Stream:
         """A stream to push audio into. By default it is a live one; each segmenter has its usual adaptation."""
         usual = dict(POLICIES.values()).get(segmenter, "")
-        request = Request(listed_phrases(phrases), endpoint=endpoint or {})
+        request = Request(listed_phrases(phrases), endpoint=endpoint or {}, vocabulary=check_terms(vocabulary))
         return Stream(self._system.get(), sample_rate, request, Policy(segmenter, adaptation or usual))
 
     def close(self) -> None:

@@ -11,6 +11,7 @@ from bridge.audio.resampler import Resampler
 from bridge.audio.samples import Mixer, as_blocks, check_rate
 from bridge.errors import InputError
 from bridge.recognition.adaptation import SEGMENT_ADAPTATIONS
+from bridge.recognition.alignment import TextListener
 from bridge.recognition.listening import Listener, Pending
 from bridge.recognition.live_steps import StepListener
 from bridge.recognition.result import Result
@@ -138,11 +139,13 @@ def _listener(system: System, request: Request, policy: Policy) -> Listener:
         )
     if request.endpoint:
         raise InputError("endpoint options need the segmenter endpoints")
-    graph = system.decoder.graphs.hearing(request) if isinstance(system.decoder, GraphDecoder) else None
-    if request.phrases and not graph:
-        raise InputError("the model has no graph, so it has no language model for phrases to replace")
+    decoder = system.decoder if isinstance(system.decoder, GraphDecoder) else None
+    if (request.phrases or request.vocabulary or request.text) and not decoder:
+        raise InputError("the model has no graph, which phrases, a vocabulary or a text need: see `mkgraph`")
     rate, frame = system.features.rate, system.features.shift * system.setup.description.subsampling
     segmenter = SEGMENTERS[policy.segmenter](rate, frame * -(-rate // 100 // frame))
-    return SegmentListener(
-        system, graph, segmenter, SEGMENT_ADAPTATIONS[policy.adaptation](system, graph), request.wants_words
-    )
+    graph = decoder.graphs.hearing(Request() if request.text else request) if decoder else None
+    adaptation = SEGMENT_ADAPTATIONS[policy.adaptation](system, graph)
+    if decoder and request.text:
+        return TextListener(decoder, request, segmenter, adaptation, system.frame_seconds)
+    return SegmentListener(system, graph, segmenter, adaptation, request.wants_words)

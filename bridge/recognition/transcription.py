@@ -17,6 +17,7 @@ from bridge.errors import InputError
 from bridge.files import open_seekable
 from bridge.lattice.lattice import Lattice, concatenate
 from bridge.lattice.writer import lattice_bytes
+from bridge.recognition.alignment import TextListener
 from bridge.recognition.listening import Pending
 from bridge.recognition.result import Result
 from bridge.recognition.stream import POLICIES, Stream
@@ -92,7 +93,8 @@ class _Recording:
         self._collect(self._stream.end(), self._threads)
         self._collect([None], 0)
         self._check_tokens()
-        return self._transcription.transcript()
+        listener = self._stream.listener
+        return listener.transcript() if isinstance(listener, TextListener) else self._transcription.transcript()
 
     def _collect(self, steps: Iterable[Pending | None], most_waiting: int) -> None:
         for step in steps:

@@ -20,7 +20,7 @@ from bridge.arrays import Array
 from bridge.compiled.instructions import prefetch
 from bridge.compiled.kernels import inline, signed, unsigned
 from bridge.graph.layout import UNRESOLVED, Graph, place_arcs, place_state
-from bridge.graph.lookahead import REACH_HEADER, Grammar, Lexicon
+from bridge.graph.lookahead import REACH_HEADER, Grammar, Lexicon, SideBranch
 
 BETWEEN, WITHIN = 0, 1
 
@@ -40,6 +40,7 @@ class Composer(NamedTuple):
 
     lexicon: Lexicon
     grammar: Grammar
+    branch: SideBranch
     pdfs: Array
     keys: Array
     """For each of the graph's records, the KEY of the state that it is, or that it leads to."""
@@ -84,12 +85,19 @@ def resolve(graph: Graph, composer: Composer, index: int) -> int:
 def _compose_state(composer: Composer, key: Any) -> tuple[int, float32]:
     """Fill `new_arcs`, as far as they have room. Returns how many arcs the state has, and its final weight."""
     lexicon, grammar, out, count = composer.lexicon, composer.grammar, composer.new_arcs, 0
+    branch, beyond = composer.branch, signed(key.lexicon) - len(lexicon.states)
+    if beyond >= 0:
+        return _add_branch(out, 0, branch, beyond, float32(0)), branch.fst.finals[beyond]
     state, history, owed = lexicon.states[key.lexicon], grammar.states[key.grammar], signed(key.mode) - WITHIN
     end = signed(grammar.states[key.grammar + 1].first)
     paid = _look_ahead(composer, state.reach, key.grammar).cost if key.mode == WITHIN else float32(0)
     if key.mode == BETWEEN:
         for step in grammar.arcs[history.first : history.first_labelled]:
             count = _add(out, count, 0, step.word, step.weight, key.lexicon, step.next, BETWEEN)
+    if key.grammar == branch.history and owed <= 0:
+        at = _first_not_below(branch.junctions, 0, len(branch.junctions), signed(key.lexicon))
+        if at < len(branch.junctions) and branch.junctions[at] == key.lexicon:
+            count = _add_branch(out, count, branch, branch.entrances[at], paid)
     for arc in lexicon.arcs[state.first : lexicon.states[key.lexicon + 1].first]:
         sound, weight = arc.transition_id, arc.weight - paid
         if owed > 0:
@@ -111,6 +119,13 @@ def _compose_state(composer: Composer, key: Any) -> tuple[int, float32]:
                 # In this order, a self-loop's weight is exact.
                 count = _add(out, count, sound, 0, arc.weight + (ahead.cost - paid), arc.next, key.grammar, WITHIN)
     return count, float32(np.inf) if owed > 0 else state.final + history.final - paid
+
+
+@inline
+def _add_branch(out: Array, count: int, branch: SideBranch, state: int, paid: float32) -> int:
+    for arc in branch.fst.arcs[branch.fst.first_arc[state] : branch.fst.first_arc[state + 1]]:
+        count = _add(out, count, arc.ilabel, arc.olabel, arc.weight - paid, arc.next, branch.history, BETWEEN)
+    return count
 
 
 @inline

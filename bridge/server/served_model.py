@@ -138,7 +138,7 @@ class ServedModel(contextlib.ExitStack):
             frame_subsampling_factor=model.subsampling,
             recognizes=self.system is not None,
             recognizes_live=self.is_live,
-            takes_phrases=isinstance(setup, DecodeSetup) and bool(setup.lookahead_files),
+            takes_phrases=isinstance(setup, DecodeSetup) and bool(setup.is_composed or setup.word_alignment),
             graph_id=self._graph_id,
             system_id=self._system_id,
         )

@@ -16,6 +16,8 @@ from bridge.system.setup import DecodeSetup, ModelSetup
 
 # Telling speech from silence takes only a rough search.
 _ROUGH_BEAM, _ROUGH_ACTIVE = 8.0, 500
+# A known text leaves few paths, but the right one may fall far behind while it jumps.
+_TEXT_BEAM, _TEXT_LATTICE_BEAM, _TEXT_ACTIVE = 20.0, 3.0, 1500
 
 
 class GraphDecoder:
@@ -28,6 +30,10 @@ class GraphDecoder:
         beam, least = min(options.beam, _ROUGH_BEAM), min(options.min_active, _ROUGH_ACTIVE)
         rough = replace(options, beam=beam, lattice_beam=0.1, max_active=_ROUGH_ACTIVE, min_active=least)
         self.rough_searches = SearchPool(self.transitions, rough)
+        text = replace(
+            options, beam=_TEXT_BEAM, lattice_beam=_TEXT_LATTICE_BEAM, max_active=_TEXT_ACTIVE, min_active=least
+        )
+        self.text_searches = SearchPool(self.transitions, text, low_memory=True)
         self.rescorer = Rescorer(setup.rescoring) if setup.rescoring else None
         self.graphs = Graphs(setup, stack)
         self.blank = setup.ctc.alphabet.blank if setup.ctc else None

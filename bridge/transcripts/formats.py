@@ -6,12 +6,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 
 from bridge.kaldi.text import printable
+from bridge.transcripts.alignments import shown_words, text_grid_lines
 from bridge.transcripts.subtitles import cue_lines, cues
-from bridge.transcripts.transcript import Transcript, Word
+from bridge.transcripts.transcript import AlignedWord, Transcript, Word
 
 # Each format, and the ending of its files.
 FORMATS = {"text": ".txt", "json": ".json", "ctm": ".ctm", "srt": ".srt", "vtt": ".vtt"}
 SUBTITLES = ("srt", "vtt")
+TEXT_GRID = "textgrid"
+"""One more format, for an aligned text."""
 
 
 def as_column(key: str) -> str:
@@ -26,7 +29,7 @@ def ctm_lines(key: str, channel: int, words: Iterable[Word], *, has_confidences:
         yield f"{key} {channel} {word.start:.3f} {word.end - word.start:.3f} {word.word}{confidence}"
 
 
-def word_objects(words: Iterable[Word]) -> list[dict[str, object]]:
+def word_objects(words: Iterable[Word | AlignedWord]) -> list[dict[str, object]]:
     """Words as JSON has them."""
     return [asdict(word) | {"word": printable(word.word)} for word in words]
 
@@ -50,9 +53,11 @@ class Formatter:
             name = f"{key}-{channel}" if self._split_channels else key
             if self._name == "text":
                 yield f"{as_column(name)} {transcript.text}".rstrip(" ")
+            elif self._name == TEXT_GRID:
+                yield from text_grid_lines(transcript.alignment, transcript.seconds)
             elif self._name == "json":
                 fields = {"key": printable(name), "text": printable(transcript.text), "final": transcript.final}
-                fields["words"] = word_objects(transcript.words)
+                fields["words"] = word_objects(transcript.alignment or transcript.words)
                 if transcript.alternatives:
                     fields["alternatives"] = [
                         {"text": printable(each.text), "words": word_objects(each.words), "score": each.score}
@@ -64,7 +69,11 @@ class Formatter:
 
     def _subtitles(self, transcripts: Sequence[Transcript]) -> Iterator[str]:
         labels = (f"Channel {n}: " if self._split_channels else "" for n in range(1, len(transcripts) + 1))
-        found = [cue for each, label in zip(transcripts, labels, strict=True) for cue in cues(each.words, label)]
+        found = [
+            cue
+            for each, label in zip(transcripts, labels, strict=True)
+            for cue in cues(shown_words(each.alignment) or each.words, label)
+        ]
         # A live stream's last cue was made long enough to read before this one was known.
         earliest = self._shown_until
         for cue in sorted(found, key=lambda cue: cue.start):

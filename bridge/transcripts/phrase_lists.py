@@ -51,16 +51,20 @@ def listed_phrases(phrases: Iterable[str] | None) -> Phrases:
     return () if phrases is None else check_phrases(phrases)
 
 
+def read_text_lines(path: Path) -> list[str]:
+    """The lines of a file that a person wrote, which must be UTF-8."""
+    for number, line in (lines := read_lines(path)):
+        if re.search("[\ud800-\udfff]", line):
+            raise InputError(f"{path}: line {number}: expected UTF-8 text")
+    return [line for _, line in lines]
+
+
 def read_phrases(path: Path) -> Phrases:
     """Read a file with a phrase on each line, or with a JSON list of them as Vosk takes it."""
-    lines = read_lines(path)
+    text = "\n".join(lines := read_text_lines(path))
     with error_context(str(path)):
-        for number, line in lines:
-            if any("\ud800" <= character <= "\udfff" for character in line):
-                raise InputError(f"line {number}: expected UTF-8 text")
-        text = "\n".join(line for _, line in lines)
         if not re.match(r'\[\s*["\]]', text):
-            return check_phrases(line for _, line in lines)
+            return check_phrases(lines)
         try:
             return check_phrases(json.loads(text))
         except (ValueError, RecursionError) as error:

@@ -1,6 +1,8 @@
 """What a recogniser gives: words with their times."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Self
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,6 +14,26 @@ class Word:
     end: float
     confidence: float
     """From 0 to 1: its probability, as the models see it. It is 0 in a partial result and in an alternative."""
+
+
+@dataclass(frozen=True, slots=True)
+class Phone:
+    """One of a word's sounds, with its times."""
+
+    phone: str
+    start: float
+    end: float
+
+
+@dataclass(frozen=True, slots=True)
+class AlignedWord:
+    """A word of a known transcript, as it was written. Its times are None if it was not heard."""
+
+    word: str
+    start: float | None = None
+    end: float | None = None
+    confidence: float = 0.0
+    phones: tuple[Phone, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -42,3 +64,16 @@ class Transcript(_Words):
     """If `nbest` were asked for, up to that many with distinct texts, best first."""
     lattice: bytes = field(default=b"", repr=False)
     """If it was asked for, a binary CompactLattice. After a key and a space, it is a record of a Kaldi archive."""
+    alignment: tuple[AlignedWord, ...] = ()
+    """If a text was aligned, an entry for each of its words. `words` then has those that were heard."""
+    seconds: float = 0.0
+    """With an alignment, the length of the recording."""
+
+    @classmethod
+    def aligned(cls, entries: Iterable[AlignedWord], seconds: float) -> Self:
+        """The transcript of an aligned text."""
+        entries = tuple(entries)
+        heard = (
+            Word(w.word, w.start, w.end, w.confidence) for w in entries if w.start is not None and w.end is not None
+        )
+        return cls(tuple(heard), alignment=entries, seconds=seconds)

@@ -16,6 +16,7 @@ from bridge.recognition.vosk_stream import VoskSettings, VoskStream
 from bridge.transcripts.phrase_lists import check_grammar
 from bridge.transcripts.request import Request, check_nbest
 from bridge.transcripts.subtitles import Cue, cue_lines
+from bridge.transcripts.vocabulary import Lines, check_terms
 from bridge.vosk.model import Model, SpkModel
 
 
@@ -102,6 +103,13 @@ class KaldiRecognizer:
             request = replace(self._request, grammar=check_grammar(json.loads(grammar, strict=False)))
         except (ValueError, RecursionError) as error:
             raise InputError(f"expected a grammar as a JSON list of strings: {error}") from None
+        self._hear(request)
+
+    def SetVocabulary(self, vocabulary: Lines | None) -> None:
+        """Favour some words and phrases, and add those that the model lacks. Vosk has no such method."""
+        self._hear(replace(self._request, vocabulary=check_terms(vocabulary)))
+
+    def _hear(self, request: Request) -> None:
         if self._opened:
             self._vosk.set_grammar(request)
         else:

@@ -141,8 +141,8 @@ def test_each_stream_and_file_has_its_own_list_here_and_on_a_server(local, graph
             assert remote.transcribe(LISTED[2], phrases=phrases) == local.transcribe(LISTED[2], phrases=phrases)
         assert [result.text for result in results if result.final] == [PHRASES[0], "[unk]", "[unk]"]
         assert all(word.end > word.start for result in results for word in result.words)
-        with pytest.raises(BridgeError, match="no word 'zebra'"):
-            list(remote.stream(packets, RATE, phrases=["call zebra"]))
+        with pytest.raises(BridgeError, match="'911' cannot be added"):
+            list(remote.stream(packets, RATE, phrases=["call 911"]))
 
         Path("phrases").write_text("\n".join(PHRASES))
         Path("pcm").write_bytes(pcm)
@@ -156,10 +156,10 @@ def test_each_stream_and_file_has_its_own_list_here_and_on_a_server(local, graph
 @pytest.mark.parametrize(
     ("phrases", "message"),
     [
-        (["call zebra", "yak"], "no word 'zebra', 'yak'"),
-        (["Goodbye, Zebra!"], "no word 'Zebra!'"),
-        (["#0"], "no word '#0'"),
-        (["<eps>"], "no word '<eps>'"),
+        (["call 911", "7"], r"'7' cannot be added \(nor can 1 more"),
+        (["Goodbye, R2!"], "'R2' cannot be added"),
+        (["#0"], "'#0' cannot be added"),
+        (["<eps>"], "'<eps>' cannot be added"),
         ([" ", ""], "at least one phrase"),
         ("goodbye", "not one string"),
         (map(str, range(10**9)), "at most 10000 phrases"),
@@ -171,11 +171,9 @@ def test_a_bad_list_is_refused(local, phrases, message):
         local.transcribe(WAVS[0], phrases=phrases)
 
 
-def test_a_whole_graph_takes_phrases_only_with_its_halves_beside_it(graphs):
+def test_a_whole_graph_takes_phrases_too():
     Path("phrases").write_text(PHRASES[0])
-    assert "a whole HCLG.fst" in refused("transcribe", *DEMO_MODEL, "--phrases=phrases", WAVS[0])
-    shutil.copy(SYSTEM / "graph/HCLG.fst", shutil.copytree(graphs["const"], "both"))
-    assert texts(*system("both"), "--phrases=phrases", LISTED[0], OTHERS[-1]) == [PHRASES[0], "[unk]"]
+    assert texts(*DEMO_MODEL, "--phrases=phrases", LISTED[0], OTHERS[-1]) == [PHRASES[0], "[unk]"]
 
 
 def test_a_list_may_be_saved_as_editors_save_it(graphs):

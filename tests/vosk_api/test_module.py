@@ -128,8 +128,8 @@ def test_the_endpoint_settings(model):
 
 def test_a_grammar_is_heard_in_any_order_and_can_be_changed(model, caplog):
     said, other = (TEXTS[path.stem] for path in (WAVS[3], WAVS[5]))
-    recognizer = vosk.KaldiRecognizer(model, RATE, json.dumps([" ".join(said.split()[::-1]), "xyzzy [unk]"]))
-    assert "'xyzzy'" in caplog.text
+    recognizer = vosk.KaldiRecognizer(model, RATE, json.dumps([" ".join(said.split()[::-1]), "42 [unk]"]))
+    assert "'42'" in caplog.text
     assert text(recognizer, samples(WAVS[3])) == said
     assert set(text(recognizer, samples(WAVS[5])).split()) <= set(said.split())
     recognizer.SetGrammar(json.dumps([other]))

@@ -50,6 +50,8 @@ class RecognizeRequest(_message.Message):
     SPLIT_CHANNELS_FIELD_NUMBER: _builtins.int
     PHRASES_FIELD_NUMBER: _builtins.int
     NBEST_FIELD_NUMBER: _builtins.int
+    VOCABULARY_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
     model_name: _builtins.str
     """As in Setup."""
     model_id: _builtins.str
@@ -63,11 +65,19 @@ class RecognizeRequest(_message.Message):
     """Give a transcript of each channel, not one of their mix."""
     nbest: _builtins.int
     """Give each transcript up to this many alternatives, at most 1000."""
+    text: _builtins.str
+    """If not empty, the file's known transcript, of at most 500,000 words. The result has its `alignment`."""
     @_builtins.property
     def phrases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """If not empty, only these are heard, and other speech is the model's unknown word. Each is some words
-        that the model knows, with spaces between them: at most 10,000 phrases, of 100,000 words in all.
-        The model must be one that `takes_phrases`.
+        with spaces between them: at most 10,000 phrases, of 100,000 words in all. The model must be one that
+        `takes_phrases`.
+        """
+
+    @_builtins.property
+    def vocabulary(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """At most 10,000 words and phrases to favour, which are added if the model lacks them. After a tab may
+        follow what one sounds like, in other words or as /p h o n e s/.
         """
 
     def __init__(
@@ -81,10 +91,12 @@ class RecognizeRequest(_message.Message):
         split_channels: _builtins.bool = ...,
         phrases: _abc.Iterable[_builtins.str] | None = ...,
         nbest: _builtins.int = ...,
+        vocabulary: _abc.Iterable[_builtins.str] | None = ...,
+        text: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "graph_id", b"graph_id", "headerless", b"headerless", "model_id", b"model_id", "model_name", b"model_name", "nbest", b"nbest", "phrases", b"phrases", "split_channels", b"split_channels"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "graph_id", b"graph_id", "headerless", b"headerless", "model_id", b"model_id", "model_name", b"model_name", "nbest", b"nbest", "phrases", b"phrases", "split_channels", b"split_channels", "text", b"text", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -156,15 +168,23 @@ class Transcript(_message.Message):
     WORDS_FIELD_NUMBER: _builtins.int
     FINAL_FIELD_NUMBER: _builtins.int
     ALTERNATIVES_FIELD_NUMBER: _builtins.int
+    ALIGNMENT_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """The words, with spaces between them."""
     final: _builtins.bool
     """False for a partial result: the current utterance so far, which replaces the last partial result."""
+    seconds: _builtins.float
+    """With an alignment, the length of the recording."""
     @_builtins.property
     def words(self) -> _containers.RepeatedCompositeFieldContainer[Global___Word]: ...
     @_builtins.property
     def alternatives(self) -> _containers.RepeatedCompositeFieldContainer[Global___Alternative]:
         """In a final result, if nbest was given: the likeliest readings with distinct texts, best first."""
+
+    @_builtins.property
+    def alignment(self) -> _containers.RepeatedCompositeFieldContainer[Global___AlignedWord]:
+        """If a text was given: each of its words, as written. `words` has those that were heard."""
 
     def __init__(
         self,
@@ -173,14 +193,81 @@ class Transcript(_message.Message):
         words: _abc.Iterable[Global___Word] | None = ...,
         final: _builtins.bool = ...,
         alternatives: _abc.Iterable[Global___Alternative] | None = ...,
+        alignment: _abc.Iterable[Global___AlignedWord] | None = ...,
+        seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "final", b"final", "text", b"text", "words", b"words"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alignment", b"alignment", "alternatives", b"alternatives", "final", b"final", "seconds", b"seconds", "text", b"text", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Transcript: _TypeAlias = Transcript  # noqa: Y015
+
+@_typing.final
+class AlignedWord(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORD_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    CONFIDENCE_FIELD_NUMBER: _builtins.int
+    PHONES_FIELD_NUMBER: _builtins.int
+    word: _builtins.str
+    start: _builtins.float
+    """Absent if it was not heard."""
+    end: _builtins.float
+    confidence: _builtins.float
+    @_builtins.property
+    def phones(self) -> _containers.RepeatedCompositeFieldContainer[Global___Phone]: ...
+    def __init__(
+        self,
+        *,
+        word: _builtins.str = ...,
+        start: _builtins.float | None = ...,
+        end: _builtins.float | None = ...,
+        confidence: _builtins.float = ...,
+        phones: _abc.Iterable[Global___Phone] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_end", b"_end", "_start", b"_start", "end", b"end", "start", b"start"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_end", b"_end", "_start", b"_start", "confidence", b"confidence", "end", b"end", "phones", b"phones", "start", b"start", "word", b"word"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__end: _TypeAlias = _typing.Literal["end"]  # noqa: Y015
+    _WhichOneofArgType__end: _TypeAlias = _typing.Literal["_end", b"_end"]  # noqa: Y015
+    _WhichOneofReturnType__start: _TypeAlias = _typing.Literal["start"]  # noqa: Y015
+    _WhichOneofArgType__start: _TypeAlias = _typing.Literal["_start", b"_start"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__end) -> _WhichOneofReturnType__end | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__start) -> _WhichOneofReturnType__start | None: ...
+
+Global___AlignedWord: _TypeAlias = AlignedWord  # noqa: Y015
+
+@_typing.final
+class Phone(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PHONE_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    phone: _builtins.str
+    start: _builtins.float
+    end: _builtins.float
+    def __init__(
+        self,
+        *,
+        phone: _builtins.str = ...,
+        start: _builtins.float = ...,
+        end: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "phone", b"phone", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Phone: _TypeAlias = Phone  # noqa: Y015
 
 @_typing.final
 class Alternative(_message.Message):
@@ -240,6 +327,7 @@ class LiveConfig(_message.Message):
     ENDPOINT_FIELD_NUMBER: _builtins.int
     PHRASES_FIELD_NUMBER: _builtins.int
     NBEST_FIELD_NUMBER: _builtins.int
+    VOCABULARY_FIELD_NUMBER: _builtins.int
     model_name: _builtins.str
     """As in Setup."""
     model_id: _builtins.str
@@ -258,6 +346,8 @@ class LiveConfig(_message.Message):
     def phrases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """As in RecognizeRequest."""
 
+    @_builtins.property
+    def vocabulary(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -268,10 +358,11 @@ class LiveConfig(_message.Message):
         endpoint: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         phrases: _abc.Iterable[_builtins.str] | None = ...,
         nbest: _builtins.int = ...,
+        vocabulary: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "graph_id", b"graph_id", "model_id", b"model_id", "model_name", b"model_name", "nbest", b"nbest", "phrases", b"phrases", "sample_rate", b"sample_rate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "graph_id", b"graph_id", "model_id", b"model_id", "model_name", b"model_name", "nbest", b"nbest", "phrases", b"phrases", "sample_rate", b"sample_rate", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -861,7 +952,7 @@ class Model(_message.Message):
     """Whether it was served with a graph and a front end, and so takes Recognize; and RecognizeStream too."""
     recognizes_live: _builtins.bool
     takes_phrases: _builtins.bool
-    """Whether it has a lookahead graph, so that a list of phrases can replace the language model."""
+    """Whether a list of phrases can replace its language model."""
     graph_id: _builtins.str
     """Names the content of its graph, words and rescoring models; empty if it has no graph."""
     system_id: _builtins.str

@@ -25,12 +25,13 @@ from bridge.server.calls import FailedCallError
 from bridge.server.http.work import lease_recogniser, on_thread, recognisers, without_stalls
 from bridge.server.registry import Registry
 from bridge.server.speech import Speech, add_to_upload
-from bridge.transcripts.formats import SUBTITLES, Formatter, word_objects
-from bridge.transcripts.request import Request
+from bridge.transcripts.formats import SUBTITLES, TEXT_GRID, Formatter, word_objects
+from bridge.transcripts.request import Request, check_text
 from bridge.transcripts.subtitles import cue_words
 from bridge.transcripts.transcript import Transcript, Word
+from bridge.transcripts.vocabulary import check_terms
 
-_FORMATS = ("json", "text", "srt", "vtt", "verbose_json")
+_FORMATS = ("json", "text", "srt", "vtt", "verbose_json", TEXT_GRID)
 _MOST_FIELDS, _MOST_FIELD_BYTES = 64, 4 << 20
 # A caller has STALL_SECONDS for each of these.
 _PROGRESS_BYTES = 1 << 14
@@ -71,9 +72,13 @@ async def transcribe(request: web.Request, speech: Speech) -> web.Response:
         fields, is_cancelled = await _read_form(request, file), threading.Event()
         if (form := fields.get("response_format") or "json") not in _FORMATS:
             raise InputError(f"response_format is {form[:40]!r}: expected one of {', '.join(_FORMATS)}")
-        wanted = Request(headerless=headerless_kind(Path(fields["file"])))
+        if form == TEXT_GRID and "text" not in fields:
+            raise InputError(f"response_format is {TEXT_GRID}: expected a `text` to align")
 
         def recognize() -> web.Response:
+            terms = check_terms(fields.get("vocabulary", "").splitlines())
+            text = check_text(fields["text"]) if "text" in fields else ()
+            wanted = Request(headerless=headerless_kind(Path(fields["file"])), vocabulary=terms, text=text)
             name = _served_name(speech.registry, fields.get("model", ""))
             with lease_recogniser(speech.registry, name) as lease, error_context(fields["file"][:200] or "the file"):
                 (transcript,), seconds = speech.recognize(
@@ -85,7 +90,7 @@ async def transcribe(request: web.Request, speech: Speech) -> web.Response:
 
 
 def subtitles(form: str, transcript: Transcript) -> web.Response:
-    """A transcript as `srt` or `vtt`."""
+    """A transcript as `srt`, `vtt` or `textgrid`."""
     formatter = Formatter(form)
     return web.Response(
         text="".join(f"{printable(n)}\n" for n in (*formatter.header, *formatter.lines("", [transcript])))
@@ -139,7 +144,7 @@ def _response(form: str, transcript: Transcript, seconds: float, fields: dict[st
     if fields.get("stream", "").lower() == "true":
         events = {"type": "transcript.text.delta", "delta": text}, {"type": "transcript.text.done", "text": text}
         return web.Response(text="".join(f"data: {dumps(e)}\n\n" for e in events), content_type="text/event-stream")
-    if form in SUBTITLES:
+    if form in (*SUBTITLES, TEXT_GRID):
         return subtitles(form, transcript)
     if form == "text":
         return web.Response(text=f"{text}\n")
@@ -147,7 +152,7 @@ def _response(form: str, transcript: Transcript, seconds: float, fields: dict[st
     if form == "verbose_json":
         answer |= {"task": "transcribe", "language": fields.get("language", ""), "duration": round(seconds, 3)}
         answer["segments"] = [_segment(number, words) for number, words in enumerate(cue_words(transcript.words))]
-        answer["words"] = word_objects(transcript.words)
+        answer["words"] = word_objects(transcript.alignment or transcript.words)
     return web.json_response(answer, dumps=dumps)
 
 

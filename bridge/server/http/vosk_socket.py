@@ -21,6 +21,7 @@ from bridge.server.http.work import lease_recogniser, on_thread, without_stalls
 from bridge.server.speech import LiveCall, Speech
 from bridge.transcripts.phrase_lists import check_grammar
 from bridge.transcripts.request import Request, check_nbest
+from bridge.transcripts.vocabulary import check_terms
 from bridge.transcripts.vosk_json import nothing_heard
 
 MOST_FRAME_BYTES = 16 << 20
@@ -139,6 +140,8 @@ class VoskSocket:
             check_rate(rate)
         check_nbest(alternatives)
         model, request = str(config.get("model", self._model)), self._request
+        if "vocabulary" in config:
+            request = replace(request, vocabulary=check_terms(config["vocabulary"]))
         if "phrase_list" in config:
             request = replace(request, grammar=check_grammar(config["phrase_list"] or []))
         self._settings.alternatives, self._settings.words = (
