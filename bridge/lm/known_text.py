@@ -15,13 +15,15 @@ OTHER_SPEECH = 2**31 - 3
 _SKIP_COSTS = (9.0, 12.0)
 _LEAVING_COST, _OTHER_COST, _ASIDE_COST = 5.0, 1.7, 8.0
 _JUMP_COST, _BACKWARD_COST, _COST_A_DOUBLING = 4.0, 6.0, 0.5
+_AIM_WORDS, _AIMED_COST = 12, 2.0
 # A common word would lead to so many places that they crowd out the right one. The word after it will do as well.
 _MOST_JUMPS_A_WORD = 4
 
 
-def text_grammar(labels: Array, window: range, position: int) -> Grammar:
+def text_grammar(labels: Array, window: range, position: int, aims: Sequence[int] = ()) -> Grammar:
     """The grammar for the words of a text in `window`, when the next one is at `position`.
 
+    A jump costs less the nearer it lands to there, or to a little before one of `aims`.
     `labels` are what the lexicon calls each word. A word is given as its place in the text, counted from 1.
     """
     count, places = len(window), np.arange(window.start, window.stop)
@@ -50,6 +52,8 @@ def text_grammar(labels: Array, window: range, position: int) -> Grammar:
     add(states, 0, 0, _LEAVING_COST, away)
     add(away, OTHER_SPEECH, OTHER_SPEECH, _OTHER_COST, away)
     jumps = _JUMP_COST + _COST_A_DOUBLING * np.log2(1 + abs(places - position)) + _BACKWARD_COST * (places < position)
+    for aim in aims:
+        jumps[(aim - _AIM_WORDS <= places) & (places <= aim)] = _AIMED_COST
     order = np.lexsort((jumps, labels[places]))
     near = order[np.arange(count) - labels[places[order]].searchsorted(labels[places[order]]) < _MOST_JUMPS_A_WORD]
     add(away, labels[places[near]], places[near] + 1, jumps[near], near + 1)

@@ -100,26 +100,31 @@ class TextListener:
             runs = self._believed_runs(scores, timeline, near)
             is_lost = end - (runs[-1][-1].word.end if runs else start) > _LOST_SECONDS
             if is_lost and max(self._position, len(self._labels) - self._position) > near:
-                wider = self._believed_runs(scores, timeline, far)
-                runs = max(runs, wider, key=lambda runs: sum(len(run) for run in runs if len(run) >= _SURE_RUN))
+                runs = max(runs, self._believed_runs(scores, timeline, far), key=_sure_words)
+            # A jump is dear, so its first words may have been pruned. Now that its place is known, it can be cheap.
+            if aims := [run[0].place for run in runs if len(run) >= _SURE_RUN and not self._goes_on(run)]:
+                reach = near + max(abs(aim - self._position) for aim in aims)
+                runs = max(runs, self._believed_runs(scores, timeline, reach, aims), key=_sure_words)
             for run in runs:
                 self._heard += run
                 if len(run) >= _SURE_RUN or self._goes_on(run):
                     self._position = run[-1].place + 1
         yield from ()
 
-    def _believed_runs(self, scores: Array, timeline: Timeline, reach: int) -> list[list[_Heard]]:
-        runs = _runs(self._hear(scores, timeline, reach))
+    def _believed_runs(
+        self, scores: Array, timeline: Timeline, reach: int, aims: Sequence[int] = ()
+    ) -> list[list[_Heard]]:
+        runs = _runs(self._hear(scores, timeline, reach, aims))
         return [run for run in runs if self._goes_on(run) or sum(len(w.phones) for w in run) >= _LEAST_LONE_PHONES]
 
     def _goes_on(self, run: Sequence[_Heard]) -> bool:
         return 0 <= run[0].place - self._position <= _NEAR
 
-    def _hear(self, scores: Array, timeline: Timeline, reach: int) -> list[_Heard]:
+    def _hear(self, scores: Array, timeline: Timeline, reach: int, aims: Sequence[int]) -> list[_Heard]:
         """The words within `reach` of the present place that a segment has, in the order in which they were heard."""
         pool = self._decoder.text_searches
         window = range(max(self._position - reach, 0), min(self._position + reach, len(self._labels)))
-        search = pool.start(LookaheadGraph(self._lexicon, text_grammar(self._labels, window, self._position)))
+        search = pool.start(LookaheadGraph(self._lexicon, text_grammar(self._labels, window, self._position, aims)))
         search.advance(scores)
         found = pool.finish(search) if search.has_tokens else None
         pool.release(search)
@@ -150,6 +155,10 @@ def _runs(heard: Sequence[_Heard]) -> list[list[_Heard]]:
             runs.append([])
         runs[-1].append(each)
     return runs
+
+
+def _sure_words(runs: Iterable[Sequence[_Heard]]) -> int:
+    return sum(len(run) for run in runs if len(run) >= _SURE_RUN)
 
 
 def _in_order(heard: Sequence[_Heard]) -> list[_Heard]:

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from bridge.ctc.spelling import Spelling, spell
-from bridge.errors import InputError, error_context
+from bridge.errors import InputError
 from bridge.graph.vocabulary import Vocabulary
 from bridge.kaldi.symbols import Symbols
 from bridge.kaldi.text import read_map
@@ -94,17 +93,17 @@ class Speller:
 
     @functools.cached_property
     def names(self) -> Mapping[int, str]:
-        """The name of each sound. Without a phones.txt, it is the letter that most often makes it, perhaps numbered."""
+        """The name of each sound. With no fitting phones.txt, it is the letter that most often makes it, numbered."""
         setup, sounds = self._setup, np.unique(self.phones.sounds[self._setup.transitions.phones])[1:].tolist()
         if setup.ctc:
             return {sound: setup.ctc.alphabet.tokens[column] for column, sound in self._token_sounds.items()}
         folders = (setup.graph, setup.model_folder.path, setup.transition_model.parent)
-        if path := next(filter(Path.exists, (folder / "phones.txt" for folder in folders)), None):
+        for path in filter(Path.exists, (folder / "phones.txt" for folder in folders)):
             listed = {number: name for name, number in read_map(path).items()}
-            with error_context(str(path)):
-                if lacking := [sound for sound in sounds if str(sound) not in listed]:
-                    raise InputError(f"it has no phone {lacking[0]}: expected the list that the graph was made with")
-            return {s: re.sub("_[BEIS]$" if self.phones.marks_words else "$^", "", listed[str(s)]) for s in sounds}
+            found = {sound: listed.get(str(sound), "#") for sound in sounds}
+            # A published folder may hold another model's list, since Vosk never reads it.
+            if all(name[0] != "#" and name.endswith("_B") == self.phones.begins[s] for s, name in found.items()):
+                return {sound: name.removesuffix("_B") for sound, name in found.items()}
         letters, uses = (
             self.recovered.rules.usual_letters(),
             np.bincount(self.recovered.pronunciations.sounds, minlength=max(sounds) + 1),
