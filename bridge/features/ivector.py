@@ -85,11 +85,10 @@ class SpeakerIvectors:
         ends = np.arange(0, len(posteriors.frames), self._extractor.options.ivector_period) + 1
         return self._estimate(posteriors, ends, _ONLINE_STEPS, remember=True)
 
-    def whole(self, posteriors: Posteriors, frame_weights: Array | None = None, *, remember: bool) -> Array:
-        """[1, I]: the i-vector that knows the whole utterance, with each frame counted by its weight."""
-        if frame_weights is not None:
-            posteriors = _weighted(posteriors, frame_weights)
-        return self._estimate(posteriors, np.array([len(posteriors.frames)]), self._extractor.dim, remember=remember)
+    def whole(self, posteriors: Posteriors, frame_weights: Array) -> Array:
+        """[1, I]: the i-vector that knows the whole utterance, whose frames count and are remembered by weight."""
+        ends = np.array([len(posteriors.frames)])
+        return self._estimate(_weighted(posteriors, frame_weights), ends, self._extractor.dim, remember=True)
 
     def _estimate(
         self, posteriors: Posteriors, ends: Array, steps: int, *, remember: bool, guess: Array | None = None

@@ -17,6 +17,20 @@ _SMOOTHING_SECONDS = 0.05
 _STEADY_DECIBELS, _LEFT_OUT_SHARE = 6.0, 0.08
 # What is this far below the speaker is background, steady or not. A loud speaker is slowly forgotten.
 _FAINT_DECIBELS, _FORGOTTEN_A_SECOND = 22.0, 0.1
+# Noise is quiet if it stays within 6 dB of its usual power, and below -50 dBFS. Nothing can be heard in that.
+_QUIET_RATIO, _LOUDEST_QUIET = 4.0, 1e-5
+
+
+def frame_powers(samples: Array, shift: int) -> Array:
+    """The power of each `shift` samples. Differences leave out hum and rumble, which are no part of the features."""
+    hops = samples.reshape(-1, shift)
+    changes = hops[:, 1:] - hops[:, :-1]
+    return np.asarray(np.einsum("ij,ij->i", changes, changes) / (2 * shift))
+
+
+def quiet_ceiling(usual_power: float) -> float:
+    """The most power that a frame may have, and still be only the quiet background that has that usual power."""
+    return max(min(_QUIET_RATIO * usual_power, _LOUDEST_QUIET), SILENT_POWER)
 
 
 class SpeechFrames(NamedTuple):
@@ -43,9 +57,7 @@ class PauseFinder:
     def push(self, samples: Array, frames: int, *, is_last: bool) -> SpeechFrames:
         """Judge that many more frames, which begin with `samples`. After the last, another stretch may begin."""
         hops = np.pad(samples, (0, max(frames * self._shift - len(samples), 0)))[: frames * self._shift]
-        # Differences leave out hum and rumble, which are loud but no part of the features.
-        powers = np.square(np.diff(hops.reshape(frames, self._shift), axis=1)).sum(axis=1) / self._shift
-        unsettled = len(self._counts)
+        powers, unsettled = 2 * frame_powers(hops, self._shift), len(self._counts)
         powers, counts = np.append(self._powers, powers), np.append(self._counts, np.ones(frames, bool))
         is_pause = self._pauses(powers, frames)
         if len(is_pause):

@@ -9,11 +9,10 @@ from typing import IO, NamedTuple, Protocol
 import numpy as np
 
 from bridge.arrays import Array
-from bridge.features.ivector import SILENCE_WEIGHT, SpeakerIvectors
+from bridge.features.ivector import SILENCE_WEIGHT
+from bridge.features.pauses import PauseFinder
 from bridge.forward.request import Utterance
 from bridge.recognition.segmenters import Segment
-from bridge.system.decoders import GraphDecoder
-from bridge.system.graphs import WordGraph
 from bridge.system.system import System
 
 # No word is shorter. An exported network's convolutions may need more, so its input is padded.
@@ -39,12 +38,15 @@ class SegmentAdaptation(Protocol):
         """The segments that were waiting for more of the speaker."""
 
 
-class TwoPassAdaptation:
-    """Adapts each segment to the speech in it and before it. A rough first search finds which frames are speech."""
+class WholeAdaptation:
+    """Adapts each segment to all of the speech in it, and to that before it. Long pauses hardly count."""
 
-    def __init__(self, system: System, graph: WordGraph | None) -> None:
-        self._system, self._graph, self._pipeline = system, graph, system.features
-        self._normalisers, self._pauses = self._pipeline.normalisers(), self._pipeline.pause_finder()
+    def __init__(self, system: System) -> None:
+        self._system, self._pipeline = system, system.features
+        self._normalisers, self._pauses = (
+            self._pipeline.normalisers(),
+            PauseFinder(self._pipeline.rate, self._pipeline.shift),
+        )
         self._ivectors = self._pipeline.ivectors()
 
     def push(self, segment: Segment) -> Iterator[ScoredSegment]:
@@ -63,27 +65,14 @@ class TwoPassAdaptation:
             samples = np.pad(samples, (0, max(int(_SHORTEST_EXPORTED_SECONDS * rate) - len(samples), 0)))
         if not len(features := self._pipeline.compute(samples)):
             return None
-        counts = self._pauses.push(samples, len(features), is_last=True).counts if self._pauses else None
+        counts = self._pauses.push(samples, len(features), is_last=True).counts
         # Normalised by itself, a pause would sound like speech.
-        if counts is not None and not (counts.any() or all(step.knows_speaker for step in self._normalisers)):
+        if not (counts.any() or all(step.knows_speaker for step in self._normalisers)):
             return None
         network_input = self._pipeline.finish(features, self._normalisers, counts)
-        ivector = self._ivector(self._ivectors, features, network_input) if self._ivectors else None
+        speaker, weights = self._ivectors, np.where(counts, 1, SILENCE_WEIGHT)
+        ivector = speaker.whole(speaker.posteriors(features), weights) if speaker else None
         return Utterance(f"at {segment.start / rate:.2f} s", network_input, ivector, description.sample_rate)
-
-    def _ivector(self, speaker: SpeakerIvectors, features: Array, network_input: Array) -> Array:
-        posteriors, weights, decoder = speaker.posteriors(features), None, self._system.decoder
-        if isinstance(decoder, GraphDecoder) and self._graph and (aligner := self._graph.words.aligner):
-            search = decoder.rough_searches.start(self._graph.graph)
-            first = Utterance("segment", network_input, speaker.whole(posteriors, remember=False))
-            for block in self._system.scores(first):
-                search.advance(block)
-            if search.has_tokens:
-                is_silent = aligner.is_silence(search.best_path(use_finals=False).alignment)
-                rows = np.arange(len(features)) // self._system.setup.description.subsampling
-                weights = np.where(is_silent.take(rows, mode="clip"), SILENCE_WEIGHT, 1)
-            decoder.rough_searches.release(search)
-        return speaker.whole(posteriors, weights, remember=True)
 
 
 @dataclass
@@ -100,7 +89,7 @@ class KaldiAdaptation:
     So if the model has speaker CMVN, no segment is scored until `flush`.
     """
 
-    def __init__(self, system: System, _: WordGraph | None) -> None:
+    def __init__(self, system: System) -> None:
         self._system, self._pipeline = system, system.features
         self._online_cmvn, self._speaker_cmvn = self._pipeline.online_cmvn(), self._pipeline.speaker_cmvn()
         self._ivectors = self._pipeline.ivectors()
@@ -138,7 +127,7 @@ class KaldiAdaptation:
         return itertools.chain([next(scores)], scores)
 
 
-SEGMENT_ADAPTATIONS: dict[str, Callable[[System, WordGraph | None], SegmentAdaptation]] = {
-    "two-pass": TwoPassAdaptation,
+SEGMENT_ADAPTATIONS: dict[str, Callable[[System], SegmentAdaptation]] = {
+    "whole": WholeAdaptation,
     "kaldi": KaldiAdaptation,
 }

@@ -9,14 +9,14 @@ import numpy as np
 
 from bridge.arrays import Array
 from bridge.features.ivector import LiveIvectors
-from bridge.features.pauses import SILENT_POWER
+from bridge.features.pauses import SILENT_POWER, frame_powers, quiet_ceiling
 from bridge.frames.context import ContextWindow
 from bridge.system.feature_pipeline import FeaturePipeline
 
 # A model with speaker CMVN waits this long for its first step, so that its first words have a mean to go by.
 _FIRST_MEAN_SECONDS = 1.0
-# A pause is left out once it has been this quiet for this long: within 6 dB of its usual power, and below -50 dBFS.
-_QUIET_SECONDS, _QUIET_RATIO, _LOUDEST_QUIET = 1.2, 4.0, 1e-5
+# A pause is left out once it has been quiet for this long.
+_QUIET_SECONDS = 1.2
 
 
 class LeftOut(NamedTuple):
@@ -79,25 +79,18 @@ class LiveFeatures:
                     continue
             step, self._waiting = self._waiting[:size], self._waiting[size:]
             self._has_begun, self._next_step = True, self._step
-            self._powers.append(self._frame_powers(step[-self._step :]))
+            self._powers.append(frame_powers(step[-self._step :], self._spectrum.shift))
             yield self._compute(step, is_last=False)
         if is_last:
             self._has_begun |= bool(len(self._waiting))
             yield self._compute(self._waiting, is_last=True)
 
-    def _frame_powers(self, samples: Array) -> Array:
-        """The power of each frame's samples. Differences leave out hum, as they do for `PauseFinder`."""
-        hops = samples.reshape(-1, self._spectrum.shift)
-        changes = hops[:, 1:] - hops[:, :-1]
-        return np.asarray(np.einsum("ij,ij->i", changes, changes) / (2 * hops.shape[1]))
-
     def _is_quiet(self, samples: int) -> bool:
         """Whether that many of the waiting samples, and the last second's, are one steady and faint noise."""
         if len(self._powers) != self._powers.maxlen:
             return False
-        recent = np.concatenate(self._powers)
-        ceiling = max(min(_QUIET_RATIO * float(np.median(recent)), _LOUDEST_QUIET), SILENT_POWER)
-        return bool(max(recent.max(), self._frame_powers(self._waiting[:samples]).max()) <= ceiling)
+        recent, ahead = np.concatenate(self._powers), frame_powers(self._waiting[:samples], self._spectrum.shift)
+        return bool(max(recent.max(), ahead.max()) <= quiet_ceiling(float(np.median(recent))))
 
     def _skip_opening(self, is_last: bool) -> Generator[LeftOut, None, bool]:
         """Drop the silence that a stream begins with, but for a step of it: it gives nothing to adapt to.

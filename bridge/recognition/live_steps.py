@@ -37,7 +37,8 @@ class StepListener:
         self._path: BestPath | None = None
         self._greedy_path: list[int] = []
         self._restart()
-        self._search = self._live.decoder.live_searches.start(graph.graph)
+        self._foresight = self._live.decoder.graphs.foresight(graph)
+        self._search = self._live.decoder.live_searches.start(graph.graph, self._foresight)
 
     @property
     def settled_seconds(self) -> float:
@@ -59,8 +60,8 @@ class StepListener:
         """End the utterance with the frames that have been searched, and search `graph` from there on."""
         with self._live.searching:
             result = self._end_utterance()()
-        self._graph = graph
-        self._search.start(graph.graph)
+        self._graph, self._foresight = graph, self._live.decoder.graphs.foresight(graph)
+        self._search.start(graph.graph, self._foresight)
         return result
 
     def push(self, samples: Array, seconds: float) -> Iterator[Pending | None]:
@@ -157,5 +158,5 @@ class StepListener:
             result = Result(timeline)
         result.greedy_path, self._greedy_path = self._greedy_path, []
         self._first_frame, self._path, self._left_out = self._first_frame + frames, None, 0.0
-        search.start(self._graph.graph)
+        search.start(self._graph.graph, self._foresight)
         return lambda: result

@@ -122,7 +122,7 @@ class Recognizer:
         phrases: Iterable[str] | None = None,
         vocabulary: Lines | None = None,
         segmenter: Literal["endpoints", "pauses", "given"] = "endpoints",
-        adaptation: Literal["running", "two-pass", "kaldi"] | None = None,
+        adaptation: Literal["running", "whole", "kaldi"] | None = None,
     ) -> Stream:
         """A stream to push audio into. By default it is a live one; each segmenter has its usual adaptation."""
         usual = dict(POLICIES.values()).get(segmenter, "")

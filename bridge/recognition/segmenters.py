@@ -7,12 +7,14 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from bridge.arrays import Array
-from bridge.features.pauses import SILENT_POWER
+from bridge.features.pauses import SILENT_POWER, frame_powers, quiet_ceiling
 
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 4.0, 20.0
 _PAUSE_SECONDS = 0.4
 # A stretch this long with no more than 16-bit dither in it is left out, apart from a margin.
 _SILENCE_SECONDS, _MARGIN_SECONDS = 1.0, 0.15
+# So is a longer one of quiet noise, with a further margin, since the edges of words can hide in it.
+_QUIET_SECONDS, _QUIET_MARGIN_SECONDS, _BACKGROUND_SHARE = 3.0, 0.35, 0.05
 
 
 class Segment(NamedTuple):
@@ -86,7 +88,7 @@ class PauseSegmenter:
         step, longest, margin = self._step, self._steps(_LONGEST_SECONDS), self._steps(_MARGIN_SECONDS)
         is_last, count = len(self._pending) <= longest * step, min(len(self._pending) // step, longest)
         power = self._pending[: count * step].reshape(count, step).var(axis=1)
-        sounds = np.flatnonzero(power > SILENT_POWER)
+        sounds = np.flatnonzero((power > SILENT_POWER) & ~self._long_pauses(count))
         if not len(sounds):
             return 0, len(self._pending) if is_last else (count - self._steps(_SILENCE_SECONDS) - 1) * step
         edges = np.concatenate([[-1], sounds, [count]])
@@ -101,6 +103,17 @@ class PauseSegmenter:
         loudness = sliding_window_view(power[first : count - self._steps(_SILENCE_SECONDS)], pause).sum(axis=1)
         cut = (first + int(loudness.argmin()) + pause // 2) * step
         return cut, cut
+
+    def _long_pauses(self, count: int) -> Array:
+        """For each of that many steps, whether it is well within a long stretch of quiet noise."""
+        powers, is_pause = frame_powers(self._pending[: count * self._step], self._step), np.zeros(count, bool)
+        if count > (least := self._steps(_QUIET_SECONDS)):
+            sounds = np.flatnonzero(powers > quiet_ceiling(float(np.quantile(powers, _BACKGROUND_SHARE))))
+            edges, margin = np.concatenate([[-1], sounds, [count]]), self._steps(_QUIET_MARGIN_SECONDS)
+            for gap in np.flatnonzero(np.diff(edges) > least):
+                before, after = edges[gap : gap + 2].tolist()
+                is_pause[before + 1 + margin * (before >= 0) : after - margin * (after < count)] = True
+        return is_pause
 
 
 SEGMENTERS: dict[str, Callable[[int, int], Segmenter]] = {"pauses": PauseSegmenter, "given": GivenSegmenter}

@@ -31,7 +31,7 @@ class Policy(NamedTuple):
 
 
 POLICIES = {
-    "transcribe": Policy("pauses", "two-pass"),
+    "transcribe": Policy("pauses", "whole"),
     "live": Policy("endpoints", "running"),
     "decode": Policy("given", "kaldi"),
 }
@@ -145,7 +145,9 @@ def _listener(system: System, request: Request, policy: Policy) -> Listener:
     rate, frame = system.features.rate, system.features.shift * system.setup.description.subsampling
     segmenter = SEGMENTERS[policy.segmenter](rate, frame * -(-rate // 100 // frame))
     graph = decoder.graphs.hearing(Request() if request.text else request) if decoder else None
-    adaptation = SEGMENT_ADAPTATIONS[policy.adaptation](system, graph)
+    adaptation = SEGMENT_ADAPTATIONS[policy.adaptation](system)
     if decoder and request.text:
         return TextListener(decoder, request, segmenter, adaptation, system.frame_seconds)
-    return SegmentListener(system, graph, segmenter, adaptation, request.wants_words)
+    # Kaldi's adaptation is for Kaldi's results, which take its pruning too.
+    foresight = decoder.graphs.foresight(graph) if decoder and graph and policy.adaptation != "kaldi" else None
+    return SegmentListener(system, graph, segmenter, adaptation, wants_words=request.wants_words, foresight=foresight)

@@ -14,10 +14,13 @@ from bridge.recognition.listening import Pending, lattice_result
 from bridge.recognition.result import LatticeResult, Result, Stretch, Timeline
 from bridge.recognition.segmenters import Segment, Segmenter
 from bridge.search.beam_search import BeamSearch
+from bridge.search.foresight import PhoneLoop
 from bridge.system.decoders import GraphDecoder
 from bridge.system.graphs import WordGraph
 from bridge.system.system import System
 from bridge.transcripts.transcript import Word
+
+_FORESEEN_FRAMES = 256
 
 
 class SegmentListener:
@@ -29,9 +32,11 @@ class SegmentListener:
         graph: WordGraph | None,
         segmenter: Segmenter,
         adaptation: SegmentAdaptation,
+        *,
         wants_words: bool,
+        foresight: PhoneLoop | None,
     ) -> None:
-        self._wants_words = wants_words
+        self._wants_words, self._foresight = wants_words, foresight
         self._system, self._graph, self._segmenter, self._adaptation = system, graph, segmenter, adaptation
         self._open: _Utterance | None = None
         """One whose last segment ended within a phrase."""
@@ -66,9 +71,10 @@ class SegmentListener:
             elif not isinstance(decoder, GraphDecoder):
                 yield submit(_greedy_result, decoder, scores, timeline).result
             elif graph and not graph.longest_phrase:
-                yield submit(self._whole, _Utterance(decoder, graph, system.frame_seconds), scores, start, end).result
+                utterance = _Utterance(decoder, graph, system.frame_seconds, self._foresight)
+                yield submit(self._whole, utterance, scores, start, end).result
             elif graph:  # half a phrase is no phrase, so the search runs on over a cut within one
-                utterance = self._open or _Utterance(decoder, graph, system.frame_seconds)
+                utterance = self._open or _Utterance(decoder, graph, system.frame_seconds, None)
                 self._open = None if submit(utterance.extend, scores, start, end).result() else utterance
                 yield from () if self._open else [submit(utterance.result).result]
 
@@ -83,7 +89,10 @@ class SegmentListener:
 class _Utterance:
     """The search of one or more segments."""
 
-    def __init__(self, decoder: GraphDecoder, graph: WordGraph, frame_seconds: float) -> None:
+    def __init__(
+        self, decoder: GraphDecoder, graph: WordGraph, frame_seconds: float, foresight: PhoneLoop | None
+    ) -> None:
+        self._foresight = foresight
         self._decoder, self._graph, self._frame_seconds = decoder, graph, frame_seconds
         self._stretches: list[Stretch] = []
         self._greedy_path: list[int] = []
@@ -91,12 +100,12 @@ class _Utterance:
     @functools.cached_property
     def _search(self) -> BeamSearch:
         """The search, which is borrowed only when a thread takes this up, so that waiting segments cost no memory."""
-        return self._decoder.searches.start(self._graph.graph)
+        return self._decoder.searches.start(self._graph.graph, self._foresight)
 
     def extend(self, scores: Iterator[Array], start: float, end: float) -> bool:
         """Search one more segment. Returns whether it ends between two phrases."""
         self._stretches.append(Stretch(self._search.frames, start, end))
-        for block in scores:
+        for block in _in_pieces(scores) if self._foresight else scores:
             self._search.advance(block)
             self._greedy_path += [] if self._decoder.blank is None else block.argmax(axis=1).tolist()
         if not self._search.has_tokens:
@@ -109,6 +118,18 @@ class _Utterance:
         pool.release(self._search)
         result.greedy_path = self._greedy_path
         return result
+
+
+def _in_pieces(scores: Iterator[Array]) -> Iterator[Array]:
+    """The same scores in pieces of one length, so that what foresight sees does not depend on the network's blocks."""
+    held: list[Array] = []
+    for block in scores:
+        held.append(block.copy())
+        while sum(map(len, held)) >= _FORESEEN_FRAMES:
+            piece, *held = np.split(np.concatenate(held), [_FORESEEN_FRAMES])
+            yield piece
+    if held:
+        yield np.concatenate(held)
 
 
 def _greedy_result(decoder: Greedy, scores: Iterator[Array], timeline: Timeline) -> Result:

@@ -14,6 +14,7 @@ from bridge.kaldi.transition_model import TransitionModel
 from bridge.lattice.lattice import Lattice
 from bridge.search.backward import Survivors, prune, trace_back
 from bridge.search.composed_graph import ComposedGraph
+from bridge.search.foresight import PhoneLoop, narrowed
 from bridge.search.forward import Beams, Scores, Stop, Workspace, advance
 from bridge.search.options import SearchOptions
 from bridge.search.state_lattice import state_lattice
@@ -60,13 +61,18 @@ class BeamSearch:
         options.validate()
         self._most_room = _LEAST_ROOM if low_memory else _PREFERRED_MOST_ROOM
         self._transitions, self._pdf_count = transitions, transitions.pdf_count
-        self._beams = Beams(_capped(options.beam), _capped(options.beam_delta), options.max_active, options.min_active)
+        self._options = options
         self._scale, self._lattice_beam = _capped(options.acoustic_scale), _capped(options.lattice_beam)
         self._composed, self._is_composing = ComposedGraph(transitions, low_memory=low_memory), False
         self._allocate()
 
-    def start(self, graph: Graph | LookaheadGraph) -> None:
-        """Begin an utterance. `graph` must have been prepared with this search's transition model."""
+    def start(self, graph: Graph | LookaheadGraph, foresight: PhoneLoop | None = None) -> None:
+        """Begin an utterance. `graph` must have been prepared with this search's transition model.
+
+        With `foresight`, prune by what each piece of scores has still to come. The result then depends on the cuts.
+        """
+        self._foresight, options = foresight, narrowed(self._options) if foresight else self._options
+        self._beams = Beams(_capped(options.beam), _capped(options.beam_delta), options.max_active, options.min_active)
         self._is_composing = isinstance(graph, LookaheadGraph)
         self._graph = self._composed.start(graph) if isinstance(graph, LookaheadGraph) else graph
         self._frames_made = self._links_kept = self._links_after_full_pruning = 0
@@ -82,7 +88,10 @@ class BeamSearch:
 
     def advance(self, log_likelihoods: Array) -> None:
         """Search some more frames, given as [frames, pdfs] without the acoustic scale."""
-        scores, first = self._checked(log_likelihoods), max(self._frames_made, 1)
+        scores, first, guided = self._checked(log_likelihoods), max(self._frames_made, 1), None
+        if self._foresight:
+            guided = self._foresight.guide(scores.log_likelihoods, scores.scale)
+            scores = scores._replace(highest=guided.max(axis=1))
         if (needed := first + len(log_likelihoods) + 1) > len(self._trellis.frames):
             self._trellis = self._trellis._replace(frames=np.resize(self._trellis.frames, 2 * needed))
         while True:
@@ -91,14 +100,22 @@ class BeamSearch:
             trellis = self._trellis._replace(links=self._trellis.links[: self._links_kept + self._room])
             graph, composer = self._graph, self._composed.composer if self._is_composing else None
             self._frames_made, stop = advance(
-                graph, composer, trellis, self._work, self._beams, rest, self._frames_made
+                graph,
+                composer,
+                trellis,
+                self._work,
+                self._beams,
+                rest,
+                None if guided is None else guided[done:],
+                self._frames_made,
             )
             if stop == Stop.DONE:
                 return
             if stop == Stop.NEGATIVE_CYCLE:
                 raise InputError("the graph has a cycle of epsilon arcs with a negative weight, so no path is best")
             if stop == Stop.WORKSPACE_FULL:
-                self._work = Workspace.allocate(2 * len(self._work.expanded_at))
+                futures, self._work = self._work.futures, Workspace.allocate(2 * len(self._work.expanded_at))
+                self._work.futures[:, : futures.shape[1]] = futures
                 continue
             if stop == Stop.TRELLIS_FULL:
                 self._make_room()

@@ -43,7 +43,7 @@ class Scores(NamedTuple):
     """[frames, pdfs] float32."""
     scale: float32
     highest: Array
-    """[frames]: the largest of each frame's scaled log-likelihoods."""
+    """[frames]: the largest of each frame's scaled log-likelihoods, or of its guided ones if there are any."""
 
 
 class Workspace(NamedTuple):
@@ -54,11 +54,21 @@ class Workspace(NamedTuple):
     queue: Array
     expanded_at: Array
     """The cost that each of the frame's tokens had when its epsilon arcs were last followed."""
+    futures: Array
+    """[2, tokens]: with foresight, the cost of each token's best future, for even frames and for odd ones."""
+    hopes: Array
+    """Room for the sums of those and the tokens' costs."""
 
     @classmethod
     def allocate(cls, tokens: int) -> Self:
         """Working memory for frames of up to `tokens`, which must be a power of two."""
-        return cls(np.zeros(_SLOTS_A_TOKEN * tokens, uint32), np.empty(2 * tokens, uint32), np.empty(tokens, float32))
+        return cls(
+            np.zeros(_SLOTS_A_TOKEN * tokens, uint32),
+            np.empty(2 * tokens, uint32),
+            np.empty(tokens, float32),
+            np.zeros((2, tokens), float32),
+            np.empty(tokens, float32),
+        )
 
 
 class Stop(IntEnum):
@@ -73,11 +83,19 @@ class Stop(IntEnum):
 
 @kernel
 def advance(
-    graph: Graph, composer: Composer | None, trellis: Trellis, work: Workspace, beams: Beams, scores: Scores, frame: int
+    graph: Graph,
+    composer: Composer | None,
+    trellis: Trellis,
+    work: Workspace,
+    beams: Beams,
+    scores: Scores,
+    guided: Array | None,
+    frame: int,
 ) -> tuple[int, Stop]:
     """Make frame number `frame` and those after it, until the scores are used up. Frame 0 takes none.
 
-    A `composer` adds states to the graph as paths reach them. Returns the number of the first frame that was not made.
+    A `composer` adds states to the graph as paths reach them. Paths are pruned by the `guided` scores of `foresight`,
+    if there are any. Returns the number of the first frame that was not made.
     """
     frames, first_scored = trellis.frames, max(frame, 1)
     while frame < first_scored + len(scores.highest):
@@ -87,21 +105,39 @@ def advance(
             link_end, best, beam = frames[0].first_link + 1, float32(0), beams.beam
         else:
             first, end = frames[frame - 1].first_token, frames[frame].first_token
-            best = _lowest(trellis.costs[first:end])
-            cutoff, beam = _cutoff(trellis.costs[first:end], best, beams)
-            active = work.queue[: _select(trellis.costs, first, end, best, cutoff, work.queue)]
-            link_end, best = _expand(graph, trellis, active, scores, frame - first_scored, beam, frames[frame])
+            hopes, row = trellis.costs[first:end], frame - first_scored
+            log_likelihoods, scale = scores.log_likelihoods[row], scores.scale
+            if guided is not None:
+                hopes, log_likelihoods, scale = work.hopes[: end - first], guided[row], float32(1)
+                for index in range(len(hopes)):
+                    hopes[index] = trellis.costs[first:end][index] + work.futures[~frame & 1, index]
+            best = _lowest(hopes)
+            cutoff, beam = _cutoff(hopes, best, beams)
+            active = work.queue[: _select(hopes, first, best, cutoff, work.queue)]
+            link_end, best = _expand(
+                graph, trellis, active, log_likelihoods, scale, scores.highest[row], beam, frames[frame]
+            )
             if link_end < 0:
                 return frame, Stop.TRELLIS_FULL
         if composer is not None:
             link_end = _resolve_links(graph, composer, trellis, frames[frame].first_link, link_end, best + beam)
             if link_end < 0:
                 return frame, Stop.GRAPH_FULL
+        futures = work.futures[frame & 1]
+        if guided is not None:
+            link_end = _keep_links(trellis, frames[frame].first_link, link_end, best + beam)
         frames[frame].offset, frames[frame].first_epsilon = best, link_end
-        token_end = _merge(trellis, work, frames[frame])
+        if guided is not None and frame:
+            token_end = _merge(
+                graph, trellis, work, frames[frame], futures, scores.log_likelihoods[frame - first_scored], scores.scale
+            )
+        else:
+            token_end, futures[0] = _merge(graph, trellis, work, frames[frame], futures, None, scores.scale), 0
         if token_end < 0:
             return frame, Stop.WORKSPACE_FULL
-        token_end, link_end, stop = _follow_epsilons(graph, composer, trellis, work, frames[frame], token_end, beam)
+        token_end, link_end, stop = _follow_epsilons(
+            graph, composer, trellis, work, frames[frame], token_end, beam, futures, guided
+        )
         if stop != Stop.DONE:
             return frame, stop
         frame += 1
@@ -159,27 +195,34 @@ def _nth_smallest(costs: Array, n: int, low: float32, high: float32) -> float32:
 
 
 @inline
-def _select(costs: Array, first: int, end: int, best: float32, cutoff: float32, queue: Array) -> int:
-    """Queue the tokens up to `cutoff`, with one of the best first. Returns their number."""
+def _select(costs: Array, first: int, best: float32, cutoff: float32, queue: Array) -> int:
+    """Queue the tokens from `first` whose `costs` are up to `cutoff`, with one of the best first. Returns how many."""
     count = leader = unsigned(0)
-    for token in range(unsigned(first), unsigned(end)):
-        queue[count] = token
-        leader = count if costs[token] == best else leader
-        count += unsigned(costs[token] <= cutoff)
+    for index in range(unsigned(len(costs))):
+        queue[count] = index + unsigned(first)
+        leader = count if costs[index] == best else leader
+        count += unsigned(costs[index] <= cutoff)
     queue[0], queue[leader] = queue[leader], queue[0]
     return signed(count)
 
 
 @inline
 def _expand(
-    graph: Graph, trellis: Trellis, active: Array, scores: Scores, row: int, beam: float32, frame: Any
+    graph: Graph,
+    trellis: Trellis,
+    active: Array,
+    log_likelihoods: Array,
+    scale: float32,
+    highest: float32,
+    beam: float32,
+    frame: Any,
 ) -> tuple[int, float32]:
     """Add a link for each emitting arc of the `active` tokens that is within `beam` of the best so far.
 
     Until `_merge`, a link's `target` is a state, not a token. Returns the links' end, or -1, and the best cost.
     """
     states, costs, links, arcs = trellis.states, trellis.costs, trellis.links, graph.arcs
-    log_likelihoods, scale, highest = scores.log_likelihoods[row], scores.scale, scores.highest[row] + _ROUNDING
+    highest += _ROUNDING
     end, best, last = unsigned(frame.first_link), UNREACHABLE, unsigned(len(active) - 1)
     for position in range(unsigned(len(active))):
         ahead = states[active[min(position + _FETCH_AHEAD, last)]] >> 1
@@ -204,15 +247,22 @@ def _expand(
 
 
 @inline
-def _resolve_links(graph: Graph, composer: Composer, trellis: Trellis, first: int, end: int, cutoff: float32) -> int:
-    """Compose the states that the links up to `cutoff` lead to, and drop the other links. Returns their end, or -1."""
+def _keep_links(trellis: Trellis, first: int, end: int, cutoff: float32) -> int:
+    """Drop the links beyond `cutoff`, which were made before a better one was found. Returns the others' end."""
     links, kept = trellis.links, unsigned(first)
     for index in range(unsigned(first), unsigned(end)):
         old, new = links[index], links[kept]
         new.source, new.target, new.arc, new.cost = old.source, old.target, old.arc, old.cost
         kept += unsigned(trellis.costs[new.source] + new.cost <= cutoff)
-    for index in range(unsigned(first), kept):
-        link = links[index]
+    return signed(kept)
+
+
+@inline
+def _resolve_links(graph: Graph, composer: Composer, trellis: Trellis, first: int, end: int, cutoff: float32) -> int:
+    """Compose the states that the links up to `cutoff` lead to, and drop the other links. Returns their end, or -1."""
+    kept = _keep_links(trellis, first, end, cutoff)
+    for index in range(unsigned(first), unsigned(kept)):
+        link = trellis.links[index]
         if link.target == UNRESOLVED:
             link.target = resolve(graph, composer, signed(link.arc))
             if link.target == UNRESOLVED:
@@ -240,8 +290,19 @@ def _find_token(trellis: Trellis, slots: Array, first: int, end: int, state: uin
 
 
 @inline
-def _merge(trellis: Trellis, work: Workspace, frame: Any) -> int:
-    """Give the frame's emitting links their tokens. Returns the tokens' end, or -1."""
+def _merge(
+    graph: Graph,
+    trellis: Trellis,
+    work: Workspace,
+    frame: Any,
+    futures: Array,
+    true_scores: Array | None,
+    scale: float32,
+) -> int:
+    """Give the frame's emitting links their tokens. Returns the tokens' end, or -1.
+
+    Given `true_scores`, the links' costs are guided ones. They get their true costs, and their tokens the difference.
+    """
     costs, links, slots = trellis.costs, trellis.links, work.slots
     first = end = unsigned(frame.first_token)
     limit, offset, last = first + unsigned(len(work.expanded_at)), frame.offset, unsigned(frame.first_epsilon - 1)
@@ -251,6 +312,10 @@ def _merge(trellis: Trellis, work: Workspace, frame: Any) -> int:
         prefetch(slots, _home_slot(slots, links[min(index + _FETCH_AHEAD, last)].target))
         link = links[index]
         token, step = _find_token(trellis, slots, first, end, link.target), link.cost - offset
+        if true_scores is not None:
+            arc, futures[end - first] = graph.arcs[link.arc], _INFINITY
+            true_cost = arc.weight - scale * true_scores[arc.pdf]
+            futures[token - first], step = minimum(futures[token - first], link.cost - true_cost), true_cost - offset
         end += unsigned(token == end)
         costs[token] = min(costs[token], costs[link.source] + step)
         link.target, link.cost = token, step
@@ -266,6 +331,8 @@ def _follow_epsilons(
     frame: Any,
     token_end: int,
     beam: float32,
+    futures: Array,
+    guided: Array | None,
 ) -> tuple[int, int, Stop]:
     """Follow epsilon arcs within the frame, in rounds, until no cost falls. Returns the tokens' and links' ends."""
     states, costs, links, link_end = trellis.states, trellis.costs, trellis.links, frame.first_epsilon
@@ -280,13 +347,17 @@ def _follow_epsilons(
         if rounds > end - first:
             return signed(0), 0, Stop.NEGATIVE_CYCLE
         queued = unsigned(0)
-        for position in range(_keep_hopeful(graph, trellis, queue[:waiting], work.expanded_at, first, beam)):
+        for position in range(
+            _keep_hopeful(graph, trellis, queue[:waiting], work.expanded_at, first, beam, futures, guided)
+        ):
             source = unsigned(queue[position])
             cost, before = costs[source], work.expanded_at[source - first]
-            work.expanded_at[source - first] = cost
+            work.expanded_at[source - first], limit = cost, beam
+            if guided is not None:
+                limit = beam - futures[source - first]
             index = unsigned(states[source] >> 1) + _ONE
             stop = index + graph.states[index - _ONE].epsilons
-            while index < stop and cost + graph.arcs[index].weight < beam:
+            while index < stop and cost + graph.arcs[index].weight < limit:
                 arc = graph.arcs[index]
                 if composer is not None:  # noqa: SIM102 (numba drops a branch only if this is its whole test)
                     if arc.next == UNRESOLVED and resolve(graph, composer, signed(index)) == UNRESOLVED:
@@ -296,9 +367,11 @@ def _follow_epsilons(
                 if end - first == room:
                     return signed(0), 0, Stop.WORKSPACE_FULL
                 work.expanded_at[end - first] = _INFINITY
+                if guided is not None:
+                    futures[end - first] = futures[source - first]
                 token = _find_token(trellis, work.slots, first, end, arc.next)
                 end += unsigned(token == end)
-                if not (before < beam and before + arc.weight < beam):  # else the link was made that time
+                if not (before < limit and before + arc.weight < limit):  # else the link was made that time
                     link = links[unsigned(link_end)]
                     link.source, link.target, link.arc, link.cost = source, token, index, arc.weight
                     link_end += 1
@@ -313,14 +386,26 @@ def _follow_epsilons(
 
 
 @inline
-def _keep_hopeful(graph: Graph, trellis: Trellis, queue: Array, expanded_at: Array, first: int, beam: float32) -> int:
+def _keep_hopeful(
+    graph: Graph,
+    trellis: Trellis,
+    queue: Array,
+    expanded_at: Array,
+    first: int,
+    beam: float32,
+    futures: Array,
+    guided: Array | None,
+) -> int:
     """Keep the tokens whose cheapest epsilon arc is within `beam`; the others count as expanded. Returns how many."""
     count, last = unsigned(0), unsigned(len(queue) - 1)
     for position in range(unsigned(len(queue))):
         prefetch(graph.arcs, (trellis.states[queue[min(position + _FETCH_AHEAD, last)]] >> 1) + 1)
         token = unsigned(queue[position])
         cost, weight = trellis.costs[token], graph.arcs[unsigned(trellis.states[token] >> 1) + _ONE].weight
-        is_hopeful = (cost < beam) & (cost + weight < beam)
+        limit = beam
+        if guided is not None:
+            limit = beam - futures[token - first]
+        is_hopeful = (cost < limit) & (cost + weight < limit)
         queue[count] = token
         count += unsigned(is_hopeful)
         expanded_at[token - first] = expanded_at[token - first] if is_hopeful else cost

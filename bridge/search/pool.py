@@ -9,6 +9,7 @@ from bridge.kaldi.transition_model import TransitionModel
 from bridge.lattice.determinize import determinize
 from bridge.lattice.lattice import Lattice
 from bridge.search.beam_search import BeamSearch, BestPath
+from bridge.search.foresight import PhoneLoop
 from bridge.search.options import SearchOptions
 
 _MOST_SPARE = 8
@@ -35,13 +36,13 @@ class SearchPool:
         self._transitions, self.options, self._low_memory = transitions, options, low_memory
         self._spare: deque[BeamSearch] = deque(maxlen=_MOST_SPARE)
 
-    def start(self, graph: Graph | LookaheadGraph) -> BeamSearch:
+    def start(self, graph: Graph | LookaheadGraph, foresight: PhoneLoop | None = None) -> BeamSearch:
         """A search at the start of an utterance. It is the caller's until `release`."""
         try:
             search = self._spare.pop()
         except IndexError:
             search = BeamSearch(self._transitions, self.options, low_memory=self._low_memory)
-        search.start(graph)
+        search.start(graph, foresight)
         return search
 
     def finish(self, search: BeamSearch) -> SearchOutput:

@@ -14,8 +14,6 @@ from bridge.search.pool import SearchPool
 from bridge.system.graphs import Graphs
 from bridge.system.setup import DecodeSetup, ModelSetup
 
-# Telling speech from silence takes only a rough search.
-_ROUGH_BEAM, _ROUGH_ACTIVE = 8.0, 500
 # A known text leaves few paths, but the right one may fall far behind while it jumps.
 _TEXT_BEAM, _TEXT_LATTICE_BEAM, _TEXT_ACTIVE = 20.0, 3.0, 1500
 
@@ -27,9 +25,7 @@ class GraphDecoder:
         self.transitions, options = setup.transitions, SearchOptions(**setup.beams.search_options)
         self.searches = SearchPool(self.transitions, options)
         self.live_searches = SearchPool(self.transitions, options, low_memory=True)
-        beam, least = min(options.beam, _ROUGH_BEAM), min(options.min_active, _ROUGH_ACTIVE)
-        rough = replace(options, beam=beam, lattice_beam=0.1, max_active=_ROUGH_ACTIVE, min_active=least)
-        self.rough_searches = SearchPool(self.transitions, rough)
+        least = min(options.min_active, _TEXT_ACTIVE // 3)
         text = replace(
             options, beam=_TEXT_BEAM, lattice_beam=_TEXT_LATTICE_BEAM, max_active=_TEXT_ACTIVE, min_active=least
         )

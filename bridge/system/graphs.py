@@ -18,6 +18,7 @@ from bridge.graph.branch import with_branch, with_cheaper_words
 from bridge.graph.files import LookaheadFiles, load_grammar, load_graph, load_lookahead, read_disambiguation
 from bridge.graph.layout import Graph
 from bridge.graph.lookahead import Lexicon, LookaheadGraph
+from bridge.graph.prepared import pack, prepared, unpack
 from bridge.graph.vocabulary import Vocabulary
 from bridge.kaldi.fst import Fst, read_fst, read_fst_file, read_own_words
 from bridge.kaldi.objects import ObjectReader
@@ -29,6 +30,7 @@ from bridge.lexicon.recovered import GraphSource
 from bridge.lm.bigram import bigram_grammar
 from bridge.lm.phrases import UNKNOWN_ID, phrase_grammar, split_sentences, unknown_word
 from bridge.model.input_file import InputFile
+from bridge.search.foresight import LEAF, PhoneLoop
 from bridge.system.callers_words import CallersWords
 from bridge.system.setup import ALIGNMENT_FILES, DecodeSetup
 from bridge.system.speller import Speller
@@ -40,6 +42,7 @@ from bridge.transcripts.vocabulary import Terms
 log = logging.getLogger(__name__)
 
 _KEPT_GRAPHS = 8
+_LEAST_FORESEEN_WORDS = 500
 # Taken off a favoured word's cost where the graph can take no branch.
 _PLAIN_BONUS = 3.0
 
@@ -91,13 +94,14 @@ class Graphs:
             graph, file = load_lookahead(files, setup.transitions)
             self._vocabulary: Vocabulary | None = file.vocabulary
             self._read_source = functools.partial(_lexicon_source, files, file.vocabulary)
-            self.symbols = _words(setup.lookahead_files[1], file.words, file.vocabulary.words)
+            self.symbols = _words(setup.lookahead_files[1], file.words, word_ids := file.vocabulary.words)
         else:
             graph, word_ids, table = load_graph(whole := InputFile(setup.graph_files[0], stack), setup.transitions)
             self._vocabulary, self._read_source = None, functools.partial(GraphSource, whole, read_fst, [])
             self.symbols = _words(setup.graph_files[0], table, word_ids)
             if aligner:
                 aligner.require_words(word_ids)
+        self._word_count = len(word_ids)
         self.own = WordGraph(graph, GraphWords(self.symbols.word, aligner), has_own_grammar=True)
         self._made = functools.lru_cache(_KEPT_GRAPHS)(self._make)
 
@@ -118,6 +122,29 @@ class Graphs:
                 self._setup, self._read_source(), self.symbols, aligner, self._vocabulary
             )
         return self._speller
+
+    def foresight(self, graph: WordGraph) -> PhoneLoop | None:
+        """What guides the search of one of these graphs.
+
+        A caller's grammar or a small vocabulary gets none, since few of the likely sounds can follow in it. Nor does a
+        CTC model's graph, where any token can follow any other.
+        """
+        is_open = graph.has_own_grammar and self._word_count >= _LEAST_FORESEEN_WORDS
+        return self._phone_loop if is_open and not self._setup.ctc else None
+
+    @functools.cached_property
+    def _phone_loop(self) -> PhoneLoop:
+        source, model = self._read_source(), self._setup.transitions
+        inputs = [*source.inputs, model.pdfs, model.phones, model.states, model.targets]
+        content = prepared(
+            source.file,
+            "phone loop",
+            inputs,
+            lambda reader: pack(PhoneLoop.of(model, source.read(reader))),
+            "foresight",
+        )
+        *arrays, costs = unpack(content, LEAF, "i8", "u4", "f4")
+        return PhoneLoop._make([*arrays, costs.reshape(-1, 2)])
 
     def _make(self, phrases: Phrases, grammar: Phrases, terms: Terms) -> WordGraph:
         if phrases:

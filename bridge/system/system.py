@@ -113,6 +113,7 @@ class System:
             raise CannotStreamError(f"{folder.network} cannot take a live stream: {error}") from None
         with error_context(str(folder.path)):
             endpoints = Endpoints().with_options(folder.endpoint_options)
+        self.decoder.graphs.foresight(self.decoder.graphs.own)  # not while the first stream waits
         return LiveParts(network, self.decoder, endpoints, threading.Semaphore(self.threads))
 
     def scores(self, utterance: Utterance, ivector_period: int = 0) -> Iterator[Array]:

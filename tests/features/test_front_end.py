@@ -95,10 +95,9 @@ def test_a_whole_utterances_ivector_counts_each_frame_by_its_weight():
     theirs = outputs(
         "ivector-extract-online2", *options, f"--frame-weights-rspecifier={tables[0]}", "ark:echo u u|", "ark:f"
     )
-    speaker = SpeakerIvectors(IvectorExtractor(parse_arguments(IvectorOptions, options)[0]))
-    posteriors = speaker.posteriors(features)
-    assert np.abs(speaker.whole(posteriors, remember=False) - theirs["u"][-1]).max() > 0.1
-    assert_same({"u": speaker.whole(posteriors, weights, remember=False)}, {"u": theirs["u"][-1:]}, 2e-2)
+    speaker, other = (SpeakerIvectors(IvectorExtractor(parse_arguments(IvectorOptions, options)[0])) for _ in "12")
+    assert np.abs(other.whole(other.posteriors(features), np.ones_like(weights)) - theirs["u"][-1]).max() > 0.1
+    assert_same({"u": speaker.whole(speaker.posteriors(features), weights)}, {"u": theirs["u"][-1:]}, 2e-2)
 
 
 @pytest.mark.parametrize("words", [[], ["--norm-vars", "--skip-dims=1:3"], ["--norm-means=false"]])

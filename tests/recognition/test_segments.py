@@ -23,7 +23,7 @@ def recording(stretches):
 
 
 @given(
-    st.lists(st.tuples(st.sampled_from([0, 0.001, 0.1]), st.integers(1, 45_000)), max_size=6), st.integers(333, 9999)
+    st.lists(st.tuples(st.sampled_from([0, 0.005, 0.1]), st.integers(1, 45_000)), max_size=6), st.integers(333, 9999)
 )
 def test_segments_are_short_lose_no_sound_and_ignore_the_packets(stretches, packet):
     samples = recording(stretches)
@@ -40,3 +40,13 @@ def test_segments_are_short_lose_no_sound_and_ignore_the_packets(stretches, pack
 def test_a_cut_falls_in_the_pause():
     (_, end), (start, _) = cut(recording([(0.1, 13_000), (0.002, 600), (0.1, 13_000)]), 4000)
     assert 13_100 < end == start < 13_500
+
+
+def test_a_long_pause_of_quiet_noise_is_left_out_but_not_a_faint_speaker():
+    faint = [(0.0001, 300), (0.001, 200)] * 10
+    samples = recording([(0.1, 5000), (0.0001, 50_000), *faint, (0.0001, 2000), (0.1, 3000)])
+    (_, pause), (resumed, end) = spans = cut(samples, 4000)
+    assert 5400 < pause < 5600
+    assert 53_000 < resumed < 54_900
+    assert end == len(samples)
+    assert spans == cut(samples, 333)
