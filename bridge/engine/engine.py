@@ -51,6 +51,8 @@ class EngineResources:
     """Whether to wait for a GPU that is busy."""
     owns_process: bool = False
     """Whether nothing else in the process uses a GPU, so that one that is given up may be reset."""
+    side_by_side: bool = False
+    """Whether each thread of the CPU runs a batch of its own. That is faster, if many small ones are ready at once."""
 
     def __post_init__(self) -> None:
         DeviceChoice.parse(self.device)
@@ -76,10 +78,11 @@ class Engine:
         """Load a graph on each GPU where `warm_up` shows that it runs; with `auto`, failing that, on the CPU."""
         runners: dict[Device, Runner] = {}
         failures: list[str] = []
+        cpu_workers = self.threads if self._resources.side_by_side else 1
 
         def on_cpu() -> Runner:
             with error_context(name):
-                return Runner(Session(content, CPU, threads or self.threads))
+                return Runner(Session(content, CPU, threads or self.threads // cpu_workers))
 
         for gpu in self.gpus:
             try:
@@ -95,7 +98,7 @@ class Engine:
         runners = runners or {CPU: on_cpu()}
         for device in runners:
             # On a GPU, one batch is being copied while another is computed.
-            self.scheduler.add_device(device, self._budget(device), workers=1 if device == CPU else 2)
+            self.scheduler.add_device(device, self._budget(device), workers=cpu_workers if device == CPU else 2)
         return runners
 
     def release_idle_gpus(self) -> None:

@@ -14,7 +14,7 @@ _PAUSE_SECONDS = 0.4
 # A stretch this long with no more than 16-bit dither in it is left out, apart from a margin.
 _SILENCE_SECONDS, _MARGIN_SECONDS = 1.0, 0.15
 # So is a longer one of quiet noise, with a further margin, since the edges of words can hide in it.
-_QUIET_SECONDS, _QUIET_MARGIN_SECONDS, _BACKGROUND_SHARE = 3.0, 0.35, 0.05
+_QUIET_SECONDS, _QUIET_MARGIN_SECONDS, _BACKGROUND_SHARE = 3.0, 0.15, 0.05
 
 
 class Segment(NamedTuple):

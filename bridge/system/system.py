@@ -90,7 +90,9 @@ class System:
             return cls(folder, source, overrides, stack, load)
         from bridge.engine.local_model import LocalModel
 
-        return cls(folder, source, overrides, stack, functools.partial(LocalModel.alone, load, stack=stack))
+        # An exported model is too large for each core to hold a segment's activations.
+        resources = replace(load, side_by_side=source.origin != "onnx")
+        return cls(folder, source, overrides, stack, functools.partial(LocalModel.alone, resources, stack=stack))
 
     @property
     def has_word_times(self) -> bool:

@@ -43,10 +43,11 @@ def test_a_cut_falls_in_the_pause():
 
 
 def test_a_long_pause_of_quiet_noise_is_left_out_but_not_a_faint_speaker():
-    faint = [(0.0001, 300), (0.001, 200)] * 10
-    samples = recording([(0.1, 5000), (0.0001, 50_000), *faint, (0.0001, 2000), (0.1, 3000)])
+    faint = [(0, 300), (0.001, 200)] * 10
+    samples = recording([(0.1, 5000), (0, 50_000), *faint, (0, 2000), (0.1, 3000)])
+    samples += 0.0001 * np.sin(np.arange(len(samples)), dtype=np.float32)
     (_, pause), (resumed, end) = spans = cut(samples, 4000)
-    assert 5400 < pause < 5600
-    assert 53_000 < resumed < 54_900
+    assert 5250 < pause < 5400
+    assert 53_000 < resumed < 55_050
     assert end == len(samples)
     assert spans == cut(samples, 333)
