@@ -11,7 +11,7 @@ WITH_KALDI := . $(ROOT)/kaldi_recipes/path.sh &&
 
 # Users' values reach the shell through the environment only, so quotes and spaces stay text.
 $(foreach name,MODEL GRAPH DATA OUT NJ CMD IVECTORS DEVICE RECIPE SYSTEM COMPOSED,$(eval override $(name) := $$(value $(name))))
-export MODEL GRAPH DATA OUT NJ CMD IVECTORS DEVICE RECIPE SYSTEM COMPOSED
+export MODEL GRAPH DATA OUT NJ CMD IVECTORS DEVICE RECIPE SYSTEM COMPOSED SUITES
 
 .PHONY: help install kaldi demo demo-system hybrid wav2vec2 decode test test-checked lint bench protos check-protos lock
 
@@ -67,9 +67,9 @@ lint: install ## ruff, strict mypy and the import order
 	cd $(ROOT) && .venv/bin/ruff check && .venv/bin/ruff format --check
 	cd $(ROOT) && .venv/bin/mypy && .venv/bin/lint-imports
 
-bench: install kaldi ## measure speed and memory beside Kaldi and Vosk [SYSTEM= COMPOSED= DEVICE=]
+bench: install kaldi ## measure speed and memory beside Kaldi and Vosk [SUITES=all SYSTEM= COMPOSED= DEVICE=]
 	PYTHONPATH=$(ROOT) $(BIN)/python -P -m benchmarks $${SYSTEM:+--system="$$SYSTEM"} \
-	  $${COMPOSED:+--composed="$$COMPOSED"} $${DEVICE:+--device="$$DEVICE"}
+	  $${COMPOSED:+--composed="$$COMPOSED"} $${DEVICE:+--device="$$DEVICE"} $$SUITES
 
 STUBS := bridge/rpc/generated
 protos: install ## regenerate the gRPC stubs

@@ -12,6 +12,7 @@ from benchmarks.accuracy import accuracy_table
 from benchmarks.composed import Composed
 from benchmarks.decodes import Decodes, find_system
 from benchmarks.interfaces import Interfaces
+from benchmarks.own_words import OwnWords
 from benchmarks.recognition import Recognition
 from benchmarks.report import HEADER, plot
 from benchmarks.rescoring import Rescoring
@@ -35,17 +36,28 @@ DECODE_SUITES = (
     "served",
     "hour",
 )
-AUDIO_SUITES = ("transcripts", "beams", "online2", "reading", "features", "live")
+AUDIO_SUITES = ("transcripts", "int8", "online2", "reading", "features", "live")
 SIZE_SUITES = ("tiny", "mkgraph")
-SYSTEM_SUITES = (*AUDIO_SUITES, "composed", *DECODE_SUITES, "rescoring", "interfaces", "vosk")
+VOSK_SUITES, WORD_SUITES = ("vosk", "sockets"), ("vocabulary", "align")
+SYSTEM_SUITES = (
+    *AUDIO_SUITES,
+    "composed",
+    *DECODE_SUITES,
+    "rescoring",
+    "interfaces",
+    "scripts",
+    *VOSK_SUITES,
+    *WORD_SUITES,
+)
 SUITES = (*SYSTEM_SUITES, "networks", "serving", "transport", "scaling", "jobs", *SIZE_SUITES, "accuracy")
+HEADLINE_SUITES = ("transcripts", "vosk", "scripts")
 GPU_SUITES = ("served", "jobs", "accuracy")
 
 
 def main() -> None:
-    """With a GPU, parity and the suites that use it are run."""
+    """By default, run the suites of the README's figures; with a GPU, parity and the suites that use it."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"default: {' '.join(SUITES)}")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"all, or some of: {' '.join(SUITES)}")
     parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")
     parser.add_argument(
         "--system", type=Path, metavar="DIR", help="has exp, exp/graph, data; perhaps ivectors, published"
@@ -54,7 +66,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="runs of each side; the median counts")
     parser.add_argument("--seconds", type=float, default=300, help="of speech in a run")
     args = parser.parse_args()
-    if unknown := set(args.suites) - set(SUITES):
+    if unknown := set(args.suites) - {"all", *SUITES}:
         parser.error(f"no such suite: {' '.join(unknown)}")
     with Engine(EngineResources(args.device, owns_process=True)) as engine:  # fail now, if there is no such GPU
         engine.release_idle_gpus()
@@ -74,7 +86,8 @@ def main() -> None:
         write_lines(Path("results.md"), lines)  # a whole run takes long, and may be cut short
 
     show(f"{_machine()}; peak {2e-9 * bench.peak:.0f} GFLOP/s a core; {bench.frames:,} frames a run.\n\n{HEADER}")
-    suites = args.suites or (SUITES if args.device == "cpu" else GPU_SUITES)
+    usual = GPU_SUITES if args.device != "cpu" else HEADLINE_SUITES if system or find_system() else ("networks",)
+    suites = SUITES if "all" in args.suites else args.suites or usual
     measured: dict[str, object] = {suite: bench for suite in suites if suite not in (*SYSTEM_SUITES, "accuracy")}
     measured |= dict.fromkeys(SIZE_SUITES, Sizes())
     if set(suites) & set(SYSTEM_SUITES):
@@ -83,8 +96,9 @@ def main() -> None:
             measured["rescoring"] = Rescoring(Decodes(system, args.device, args.rounds))
             if (system / "published").exists():
                 measured |= dict.fromkeys(AUDIO_SUITES, Recognition(system, args.rounds))
-                measured["interfaces"] = Interfaces(Decodes(system, args.device, args.rounds))
-                measured["vosk"] = VoskFronts(system, args.rounds)
+                measured["interfaces"] = measured["scripts"] = Interfaces(Decodes(system, args.device, args.rounds))
+                measured |= dict.fromkeys(VOSK_SUITES, VoskFronts(system, args.rounds))
+                measured |= dict.fromkeys(WORD_SUITES, OwnWords(system, composed, args.rounds))
             if composed:
                 measured["composed"] = Composed(composed, system, args.rounds)
             elif "composed" in suites:

@@ -27,9 +27,12 @@ class Interfaces:
     decodes: Decodes
 
     def interfaces(self) -> Iterator[Row]:
-        """Kaldi's scripts are timed if KALDI_SOURCE names its source tree."""
+        """Short jobs, of which the start is most."""
         yield from self._one_recording()
         yield from self._one_utterance()
+
+    def scripts(self) -> Iterator[Row]:
+        """Kaldi's scripts are timed if KALDI_SOURCE names its source tree."""
         if source := os.environ.get("KALDI_SOURCE"):
             yield from self._scripts(Path(source, "egs/wsj/s5"))
 
@@ -40,7 +43,7 @@ class Interfaces:
         wave = waves[len(waves) // 2]
         measure(ours := shlex.join([*BRIDGE, "transcribe", "--device=cpu", f"--model={model}", wave]))
         cost, theirs = alternate(rounds, [ours], [shlex.join([sys.executable, vosk_peer.__file__, model, wave])])
-        yield _row("One recording: `transcribe`, against Vosk", cost.seconds, theirs.seconds)
+        yield _row("One recording: `transcribe`, against Vosk", cost.seconds, theirs.seconds, 2)
 
         def median(call: Callable[[], object]) -> float:
             return statistics.median(timeit.repeat(call, number=1, repeat=2 * rounds + 1))
@@ -113,5 +116,5 @@ def _add_phone_lists(graph: Path) -> None:
     write_lines(graph / "phones/optional_silence.int", silences[:1])
 
 
-def _row(name: str, seconds: float, their_seconds: float) -> Row:
-    return Row(name, their_seconds / seconds, None, f"{seconds:.2f} against {their_seconds:.2f} s")
+def _row(name: str, seconds: float, their_seconds: float, target: float | None = None) -> Row:
+    return Row(name, their_seconds / seconds, target, f"{seconds:.2f} against {their_seconds:.2f} s")

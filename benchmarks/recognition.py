@@ -1,13 +1,14 @@
 """From audio to words with a published model, beside Vosk; and the front end alone, beside Kaldi's programs."""
 
+import functools
 import json
 import shlex
 import shutil
 import sys
-import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -17,10 +18,10 @@ import numpy as np
 import soundfile
 
 from benchmarks.decodes import Decodes
-from benchmarks.measuring import alternate, difference, measure, server, usage
+from benchmarks.measuring import Cost, alternate, difference, measure, server, usage
 from benchmarks.report import Row
 from benchmarks.suites import ROOT, costs
-from benchmarks.word_errors import read_hypotheses, score
+from benchmarks.word_errors import Hypotheses, read_hypotheses, score
 from benchmarks.workloads import BRIDGE
 from bridge.audio.files import AudioFile
 from bridge.features.front_end import FeatureOverrides, find_extractor, find_front_end
@@ -29,10 +30,10 @@ from bridge.kaldi.text import read_map, write_lines, write_map
 from bridge.model.cores import usable_cores
 from bridge.model.folder import ModelFolder
 
-# Live streams are measured with the cores about this busy. The costs are rough, in CPU seconds for one of audio.
-_BUSY, _OUR_COST, _VOSK_COST = 0.7, 0.04, 0.22
+# Live streams are measured with the cores about this busy. The costs are ours and Vosk's, in rough CPU s a second.
+_BUSY, _WIDE_COSTS, _NARROW_COSTS = 0.8, (0.022, 0.2), (0.018, 0.06)
 # Ours go over the recordings this many times, so that the ramps at each end count for little.
-_LIVE_PASSES = 3
+_LIVE_PASSES = 4
 _FILE_KINDS = (
     ("all.wav", "pcm_s16le", 16000, "mono"),
     ("all.mp3", "mp3", 44100, "stereo"),
@@ -49,41 +50,39 @@ class Recognition:
     rounds: int
 
     def transcripts(self) -> Iterator[Row]:
-        """Vosk takes minutes, so its side runs once."""
-        files = [str(self.system / "published"), *read_map(self.system / "data/wav.scp").values()]
-        ours = f"{shlex.join([*BRIDGE, 'transcribe', '--device=cpu', '--format=json', '--model', *files])} > ours.json"
-        measure(ours)  # fills the cache
-        peer = [sys.executable, str(Path(__file__).with_name("vosk_peer.py")), *files]
-        theirs = measure(f"{shlex.join(peer)} > vosk.json", cores=1)
-        (cost,) = alternate(self.rounds, [ours], cores=1)
-        yield Row("`transcribe`, against Vosk", theirs.cpu_seconds / cost.cpu_seconds, 5, costs(cost, theirs))
-        sides = [read_hypotheses(Path(name)) for name in ("ours.json", "vosk.json")]
-        keys = sorted(sides[0])
-        for name, subset in (("Its word errors", keys), ("The same on every second recording", keys[1::2])):
-            (wer, auc), (their_wer, their_auc) = (score(self.system, side, subset) for side in sides)
-            details = f"WER {wer:.2f} against {their_wer:.2f}; AUC of confidence {auc:.3f} against {their_auc:.3f}"
-            yield Row(f"{name}, against Vosk's", wer / their_wer, 1, details, is_cost=True)
-        measure(int8 := f"KALDI_BRIDGE_PRECISION=int8 {ours}")
-        (lowered,) = alternate(self.rounds, [int8], cores=1)
-        wer, exact = (score(self.system, side, keys)[0] for side in (read_hypotheses(Path("ours.json")), sides[0]))
-        details = f"{costs(lowered, cost)}; WER {wer:.2f} against {exact:.2f}"
-        yield Row("`transcribe` in int8, against float32", cost.cpu_seconds / lowered.cpu_seconds, None, details)
+        """Files, at the folder's beams and at a small model's. The peers take minutes, so they run once."""
+        joined = self._joined("all.wav", "pcm_s16le", 16000, "mono")
+        for suffix, model, targets in self._settings((16, 10, 12), (8, 4.5, 5)):
+            measure(ours := self._transcribe(model, *self._waves))  # fills the cache
+            (cost,), words = alternate(self.rounds, [ours], cores=1), read_hypotheses(Path("ours.json"))
+            (vosk, their_words), online2 = run_vosk(model, self._waves), measure(self._online2(model), cores=1)
+            live = self._transcribe(model, "--live", "--rate=16000", joined)
+            measure(live)
+            rows = (
+                (f"`transcribe`{suffix}, against Vosk", cost, vosk),
+                (f"`transcribe`{suffix}, against `online2`", cost, online2),
+                (f"`transcribe --live`{suffix}, against Vosk", *alternate(self.rounds, [live], cores=1), vosk),
+            )
+            for (name, mine, theirs), target in zip(rows, targets, strict=True):
+                yield Row(name, theirs.cpu_seconds / mine.cpu_seconds, target, costs(mine, theirs))
+            (wer, auc), (their_wer, their_auc) = (
+                score(self.system, each, sorted(each)) for each in (words, their_words)
+            )
+            details = f"Vosk {their_wer:.2f}%; AUC of confidence {auc:.3f} against {their_auc:.3f}"
+            yield Row(f"`transcribe`'s WER{suffix}", wer, round(their_wer + 0.5, 2), details, True, "%")
+            (both,) = alternate(self.rounds, [ours], cores=2)
+            details = f"{both.seconds:.2f} against {cost.seconds:.2f} s"
+            yield Row(f"`transcribe`{suffix} on two cores, against one", cost.seconds / both.seconds, 1.9, details)
 
-    def beams(self) -> Iterator[Row]:
-        """Files against Kaldi's online decoder, the fastest peer; and against both peers at a small model's beams."""
-        waves = list(read_map(self.system / "data/wav.scp").values())
-        narrow = _with_beams(ModelFolder.find(self.system / "published"), Path("narrow").absolute(), (10, 3000, 2))
-        vosk = shlex.join([sys.executable, str(Path(__file__).with_name("vosk_peer.py")), str(narrow), *waves])
-        online2 = "`online2-wav-nnet3-latgen-faster`"
-        for name, model, peers in (
-            ("`transcribe`", self.system / "published", {online2: self._online2(self.system / "published")}),
-            ("`transcribe` at 10, 3000, 2", narrow, {"Vosk": vosk, online2: self._online2(narrow)}),
-        ):
-            measure(ours := shlex.join([*BRIDGE, "transcribe", "--device=cpu", f"--model={model}", *waves]))
-            (cost,) = alternate(self.rounds, [ours], cores=1)
-            for peer, command in peers.items():
-                theirs = measure(command, cores=1)
-                yield Row(f"{name}, against {peer}", theirs.cpu_seconds / cost.cpu_seconds, None, costs(cost, theirs))
+    def int8(self) -> Iterator[Row]:
+        """What the lower precision gains and loses."""
+        ours, errors = self._transcribe(self.system / "published", *self._waves), []
+        for command in (sides := [f"KALDI_BRIDGE_PRECISION=int8 {ours}", ours]):
+            measure(command)
+            errors.append(score(self.system, words := read_hypotheses(Path("ours.json")), sorted(words))[0])
+        lowered, cost = alternate(self.rounds, *([side] for side in sides), cores=1)
+        details = "{}; WER {:.2f} against {:.2f}".format(costs(lowered, cost), *errors)
+        yield Row("`transcribe` in int8, against float32", cost.cpu_seconds / lowered.cpu_seconds, None, details)
 
     def online2(self) -> Iterator[Row]:
         """The program of steps/online/nnet3/decode.sh at its beams, without dither, so that results can be compared."""
@@ -103,14 +102,8 @@ class Recognition:
 
     def reading(self) -> Iterator[Row]:
         """What decoding each kind of file takes of `transcribe`'s time, with all of the speech in one file."""
-        recordings = [soundfile.read(path, dtype="int16") for path in read_map(self.system / "data/wav.scp").values()]
-        samples, rate = np.concatenate([samples for samples, _ in recordings]), recordings[0][1]
         for name, codec, file_rate, layout in _FILE_KINDS:
-            with av.open(name, "w") as file:
-                stream = cast(av.AudioStream, file.add_stream(codec, file_rate, layout=layout))
-                frame = av.AudioFrame.from_ndarray(samples[None], "s16", "mono")
-                frame.sample_rate, frame.pts = rate, 0
-                file.mux([*stream.encode(frame), *stream.encode(None)])
+            self._joined(name, codec, file_rate, layout)
             with open(name, "rb") as content:
                 start = time.process_time()
                 deque(AudioFile(content).blocks(), maxlen=0)
@@ -150,46 +143,57 @@ class Recognition:
             yield Row(f"`features` with i-vectors, dither {dither}", theirs.cpu_seconds / cost.cpu_seconds, 1, details)
 
     def live(self) -> Iterator[Row]:
-        """Audio at its real pace. Our side is a server and its clients; Kaldi's program reads files."""
-        model, waves = str(self.system / "published"), list(read_map(self.system / "data/wav.scp").values())
+        """Audio at its real pace. Our side is a server and its clients."""
+        for suffix, model, (target, *rough_costs) in self._settings((10, *_WIDE_COSTS), (5, *_NARROW_COSTS)):
+            streams, their_streams = (round(_BUSY * usable_cores() / cost) for cost in rough_costs)
+            with server(str(model), "--device=cpu") as (address, pid):
+                clients, samples = _watched(pid, _feeder("bridge", address, streams, self._waves * _LIVE_PASSES))
+            # The middle half of the run has all its streams.
+            spent, quarter = [seconds for seconds, _ in samples], len(samples) // 4
+            total = spent[-1] - spent[0] + clients.cpu_seconds
+            share = (spent[3 * quarter] - spent[quarter]) / (spent[-1] - spent[0]) * len(samples) / (2 * quarter)
+            ours, busy = total / _LIVE_PASSES, share * total / clients.seconds / usable_cores()
+            theirs = measure(_feeder("vosk", str(model), their_streams, self._waves)).cpu_seconds
+            details = f"{ours:.1f} against {theirs:.1f} CPU s"
+            yield Row(f"Live streams{suffix}, against Vosk", theirs / ours, target, details)
+            latency, their_latency = (
+                1000 * np.percentile([json.loads(line)["latency"] for line in Path(name).read_bytes().splitlines()], 95)
+                for name in ("bridge.json", "vosk.json")
+            )
+            details = f"{streams} streams, cores {busy:.0%} busy; Vosk {their_latency:.0f} ms with {their_streams}"
+            yield Row(
+                f"Last packet to final result{suffix}, 95th percentile", float(latency), 300, details, True, " ms"
+            )
+            sides = [read_hypotheses(Path(name)) for name in ("bridge.json", "vosk.json")]
+            wer, their_wer = (score(self.system, side, sorted(side))[0] for side in sides)
+            yield Row(f"Live WER{suffix}", wer, round(their_wer + 0.5, 2), f"Vosk {their_wer:.2f}%", True, "%")
+            megabytes = (max(memory for _, memory in samples) - samples[0][1]) / streams
+            yield Row(f"The server's memory for each stream{suffix}", megabytes, 20, "", True, " MB")
 
-        def feeder(side: str, where: str, streams: int, files: Sequence[str]) -> str:
-            command = ["env", f"PYTHONPATH={ROOT}", sys.executable, "-m", "benchmarks.live_feeder", side, where]
-            return f"{shlex.join([*command, str(streams), *files])} > {side}.json"
+    @property
+    def _waves(self) -> tuple[str, ...]:
+        return tuple(read_map(self.system / "data/wav.scp").values())
 
-        streams, their_streams = (round(_BUSY * usable_cores() / cost) for cost in (_OUR_COST, _VOSK_COST))
-        with server(model, "--device=cpu") as (address, pid):
-            samples, is_done = [usage(pid)], threading.Event()
+    def _settings(self, wide: Sequence[float], narrow: Sequence[float]) -> list[tuple[str, Path, Sequence[float]]]:
+        """The model at its own beams and at a small model's, each with the end of its rows' names and its numbers."""
+        small = _with_beams(ModelFolder.find(self.system / "published"), Path("narrow").absolute(), (10, 3000, 2))
+        return [("", self.system / "published", wide), (" at 10, 3000, 2", small, narrow)]
 
-            def watch() -> None:
-                while not is_done.wait(0.2):
-                    samples.append(usage(pid))
+    def _transcribe(self, model: Path, *arguments: str) -> str:
+        command = [*BRIDGE, "transcribe", "--device=cpu", "--format=json", f"--model={model}", *arguments]
+        return f"{shlex.join(command)} > ours.json"
 
-            threading.Thread(target=watch, daemon=True).start()
-            clients = measure(feeder("bridge", address, streams, waves * _LIVE_PASSES))
-            is_done.set()
-            total = usage(pid)[0] - samples[0][0] + clients.cpu_seconds
-        # The middle half of the run has all its streams.
-        spent, quarter = [seconds for seconds, _ in samples], len(samples) // 4
-        share = (spent[3 * quarter] - spent[quarter]) / (spent[-1] - spent[0]) * len(samples) / (2 * quarter)
-        ours, busy = total / _LIVE_PASSES, share * total / clients.seconds / usable_cores()
-        for name, target, command in (
-            ("Vosk", 5, feeder("vosk", model, their_streams, waves)),
-            ("`online2-wav-nnet3-latgen-faster`", 2.5, self._online2(Path(model))),
-        ):
-            theirs = measure(command).cpu_seconds
-            yield Row(f"Live streams, against {name}", theirs / ours, target, f"{ours:.1f} against {theirs:.1f} CPU s")
-        latency, their_latency = (
-            1000 * np.percentile([json.loads(line)["latency"] for line in Path(name).read_bytes().splitlines()], 95)
-            for name in ("bridge.json", "vosk.json")
-        )
-        details = f"{streams} streams, cores {busy:.0%} busy; Vosk {their_latency:.0f} ms with {their_streams}"
-        yield Row("Last packet to final result, 95th percentile", float(latency), 300, details, True, " ms")
-        sides = [read_hypotheses(Path(name)) for name in ("bridge.json", "vosk.json")]
-        wer, their_wer = (score(self.system, side, sorted(side))[0] for side in sides)
-        yield Row("Live WER", wer, round(their_wer + 0.5, 2), f"{wer:.2f} against Vosk's {their_wer:.2f}", True, "%")
-        megabytes = (max(memory for _, memory in samples) - samples[0][1]) / streams
-        yield Row("The server's memory for each stream", megabytes, 20, "", True, " MB")
+    def _joined(self, name: str, codec: str, file_rate: int, layout: str) -> str:
+        """Write all of the speech to one file."""
+        recordings = [soundfile.read(path, dtype="int16") for path in self._waves]
+        with av.open(name, "w") as file:
+            stream = cast(av.AudioStream, file.add_stream(codec, file_rate, layout=layout))
+            frame = av.AudioFrame.from_ndarray(
+                np.concatenate([samples for samples, _ in recordings])[None], "s16", "mono"
+            )
+            frame.sample_rate, frame.pts = recordings[0][1], 0
+            file.mux([*stream.encode(frame), *stream.encode(None)])
+        return name
 
     def _front_end(self, model: Path) -> tuple[ModelFolder, Path, list[str]]:
         """The folder, its MFCC config, and its extractor as Kaldi's options. Also writes spk2utt."""
@@ -208,6 +212,27 @@ class Recognition:
         files = [str(folder.network), f"{folder.graph}/HCLG.fst", "ark:spk2utt", f"scp:{self.system}/data/wav.scp"]
         flags = [*to_arguments(options), "--ivector-extraction-config=ivector.conf"]
         return shlex.join(["online2-wav-nnet3-latgen-faster", *flags, *files, "ark:/dev/null"])
+
+
+@functools.cache
+def run_vosk(model: Path, waves: tuple[str, ...]) -> tuple[Cost, Hypotheses]:
+    """What a Vosk program takes for some recordings on one core, and its words. It runs once, for all suites."""
+    command = [sys.executable, str(Path(__file__).with_name("vosk_peer.py")), str(model), *waves]
+    return measure(f"{shlex.join(command)} > vosk.json", cores=1), read_hypotheses(Path("vosk.json"))
+
+
+def _feeder(side: str, where: str, streams: int, files: Sequence[str]) -> str:
+    command = ["env", f"PYTHONPATH={ROOT}", sys.executable, "-m", "benchmarks.live_feeder", side, where]
+    return f"{shlex.join([*command, str(streams), *files])} > {side}.json"
+
+
+def _watched(pid: int, command: str) -> tuple[Cost, list[tuple[float, float]]]:
+    """A command's cost, and a server's CPU seconds and megabytes at each fifth of a second meanwhile."""
+    with ThreadPoolExecutor(1) as pool:
+        samples, running = [usage(pid)], pool.submit(measure, command)
+        while wait([running], 0.2).not_done:
+            samples.append(usage(pid))
+        return running.result(), [*samples, usage(pid)]
 
 
 def _with_beams(model: ModelFolder, folder: Path, beams: tuple[int, int, int]) -> Path:

@@ -18,9 +18,10 @@ import numpy as np
 
 from benchmarks import vosk_peer
 from benchmarks.measuring import alternate, measure, usage
+from benchmarks.recognition import run_vosk
 from benchmarks.report import Row
 from benchmarks.suites import ROOT, costs
-from benchmarks.word_errors import read_hypotheses, score
+from benchmarks.word_errors import Hypotheses, read_hypotheses, score
 from benchmarks.workloads import BRIDGE
 from bridge import vosk as ours
 from bridge.kaldi.text import read_map
@@ -36,13 +37,13 @@ class VoskFronts:
     rounds: int
 
     def vosk(self) -> Iterator[Row]:
-        """The server is timed if VOSK_SERVER is the command that starts vosk-server's asr_server.py."""
+        """A program that imports `vosk`."""
         model, waves = str(self.system / "published"), list(read_map(self.system / "data/wav.scp").values())
         program = shlex.join([sys.executable, vosk_peer.__file__, model, *waves])
         measure(changed := f'eval "$({shlex.join([*BRIDGE, "env", "--vosk"])})"; {program} > ours.json')
-        (cost,), theirs = alternate(self.rounds, [changed]), measure(f"{program} > vosk.json")
+        (cost,), (theirs, words) = alternate(self.rounds, [changed], cores=1), run_vosk(Path(model), tuple(waves))
         yield Row("A Vosk program under `env --vosk`", theirs.cpu_seconds / cost.cpu_seconds, 5, costs(cost, theirs))
-        yield self._wer("Its WER")
+        yield self._wer("Its WER", words)
         import vosk
 
         vosk.SetLogLevel(-1)
@@ -50,16 +51,20 @@ class VoskFronts:
         sides = (_delays(module, model, waves[::3]) for module in (ours, vosk))
         for name, delay, their_delay in zip(names, *sides, strict=True):
             yield Row(f"{name}, median", delay, round(their_delay + 100), f"Vosk {their_delay:.0f} ms", True, " ms")
+
+    def sockets(self) -> Iterator[Row]:
+        """The server is timed if VOSK_SERVER is the command that starts vosk-server's asr_server.py."""
+        model, waves = str(self.system / "published"), list(read_map(self.system / "data/wav.scp").values())
         if command := os.environ.get("VOSK_SERVER"):
             serve = [*BRIDGE, "serve", model, "--device=cpu", "--listen=localhost:0", "--http=127.0.0.1:{}"]
             seconds = _served(serve, waves, "ours.json")
             their_seconds = _served([*shlex.split(command), model], waves, "vosk.json")
             details = f"{seconds:.1f} against {their_seconds:.1f} CPU s"
             yield Row(f"{_STREAMS} WebSocket streams, against `asr_server.py`", their_seconds / seconds, 5, details)
-            yield self._wer("Their WER")
+            yield self._wer("Their WER", read_hypotheses(Path("vosk.json")))
 
-    def _wer(self, name: str) -> Row:
-        sides = (read_hypotheses(Path(side)) for side in ("ours.json", "vosk.json"))
+    def _wer(self, name: str, theirs: Hypotheses) -> Row:
+        sides = read_hypotheses(Path("ours.json")), theirs
         wer, their_wer = (score(self.system, side, sorted(side))[0] for side in sides)
         return Row(name, wer, round(their_wer + 0.5, 2), f"Vosk {their_wer:.2f}%", True, "%")
 

@@ -122,7 +122,9 @@ class StepListener:
             self._features.is_idle = is_idle = bool(is_silent.all())
             seconds = search.frames * frame_seconds + self._left_out * is_idle
             has_ended = self._endpoints.is_reached(seconds, seconds if is_idle else trailing, search.relative_cost)
-            self._weigh(is_silent if has_ended else is_silent[: -round(_UNSETTLED_SECONDS / frame_seconds)])
+            # The model was trained with the pauses within an utterance, so only those between two are left out.
+            unsettled = 0 if has_ended else round(_UNSETTLED_SECONDS / frame_seconds)
+            self._weigh(search.frames - unsettled, SILENCE_WEIGHT if is_idle else 1)
             return self._end_utterance() if has_ended else None
 
     def _is_silence(self, alignment: Array) -> Array:
@@ -134,11 +136,11 @@ class StepListener:
             return np.isin(decoder.transitions.phones[alignment], self._endpoints.silence_phones)
         return np.asarray(decoder.transitions.pdfs[alignment] == decoder.blank)
 
-    def _weigh(self, is_silent: Array) -> None:
-        """Tell the i-vectors which of the utterance's frames, up to the end of `is_silent`, were pauses."""
-        if self._features.ivectors and len(news := is_silent[max(self._weighted_frames - self._first_frame, 0) :]):
-            self._features.ivectors.settle(np.where(news, SILENCE_WEIGHT, 1).repeat(self._live.network.subsampling))
-            self._weighted_frames += len(news)
+    def _weigh(self, end: int, weight: float) -> None:
+        """Tell the i-vectors what the utterance's frames up to `end` count for, of those that have no weight yet."""
+        if self._features.ivectors and (count := min(end, self._first_frame + end - self._weighted_frames)) > 0:
+            self._features.ivectors.settle(np.full(count * self._live.network.subsampling, weight))
+            self._weighted_frames += count
 
     def _timeline(self, end: float) -> Timeline:
         """The utterance begins with any silence that has been left out, which has no frames."""
@@ -148,7 +150,7 @@ class StepListener:
 
     def _end_utterance(self, *, is_last: bool = False) -> Pending:
         search, decoder, frames = self._search, self._live.decoder, self._search.frames
-        self._weigh(np.zeros(frames, bool))
+        self._weigh(frames, 1)
         timeline = self._timeline(self._seconds if is_last else self.settled_seconds + frames * self._frame_seconds)
         self._last_end = timeline.stretches[-1].end
         # Where a grammar's every path has ended, there are no words to give.
