@@ -112,7 +112,7 @@ def main() -> None:
         show(str(row))
     for line in ["", *accuracy_table(args.device)] if "accuracy" in suites else []:
         show(line)
-    if any(not row.is_cost for row in rows):
+    if any(not row.is_cost and row.unit == "x" for row in rows):
         write_lines(Path("speed.svg"), plot(rows))
     for scores in work.glob("*.ark"):
         scores.unlink()

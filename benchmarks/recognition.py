@@ -61,7 +61,7 @@ class Recognition:
             rows = (
                 (f"`transcribe`{suffix}, against Vosk", cost, vosk),
                 (f"`transcribe`{suffix}, against `online2`", cost, online2),
-                (f"`transcribe --live`{suffix}, against Vosk", *alternate(self.rounds, [live], cores=1), vosk),
+                (f"`transcribe --live`{suffix}, against Vosk", alternate(self.rounds, [live], cores=1)[0], vosk),
             )
             for (name, mine, theirs), target in zip(rows, targets, strict=True):
                 yield Row(name, theirs.cpu_seconds / mine.cpu_seconds, target, costs(mine, theirs))

@@ -14,9 +14,10 @@ from bridge.system.speller import Speller, Ways, combinations, in_a_row
 from bridge.transcripts.typed_words import known_form
 from bridge.transcripts.vocabulary import Terms
 
-# What one of 1000 terms costs where the language model has no history. One of fewer costs less. These were chosen on
-# half of the Breton recordings, where a term's length and its own cost in the model made no better guide.
-_TERM_COST, _USUAL_TERMS, _MANY_TERMS_SHARE, _LEAST_COST = 8.0, 1000, 0.7, 5.0
+# What one of 1000 terms costs where the language model has no history. The terms share one probability, so one of fewer
+# costs less. This was chosen on half of the Breton recordings, as the least at which unspoken terms do no harm. A
+# term's length and its own cost in the model made no better guide.
+_TERM_COST, _USUAL_TERMS, _LEAST_COST = 10.0, 1000, 5.0
 
 
 class CallersWords:
@@ -80,7 +81,7 @@ class CallersWords:
         """Each way to say each term, at a cost that favours it. A phrase's new words may also come alone."""
         terms = dict.fromkeys(tuple(self._ids[word] for word in term.text.split()) for term in self._terms)
         terms |= dict.fromkeys((number,) for number in self.ways if number >= self._symbols.end)
-        entries, usual = [], _TERM_COST + _MANY_TERMS_SHARE * math.log(len(terms) / _USUAL_TERMS)
+        entries, usual = [], _TERM_COST + math.log(len(terms) / _USUAL_TERMS)
         for ids in terms:
             for sounds, cost in combinations([self.ways[number] for number in ids]):
                 phones = list(itertools.chain.from_iterable(map(self._speller.phones.in_word, sounds)))

@@ -15,7 +15,7 @@ from bridge.system.graphs import Graphs
 from bridge.system.setup import DecodeSetup, ModelSetup
 
 # A known text leaves few paths, but the right one may fall far behind while it jumps.
-_TEXT_BEAM, _TEXT_LATTICE_BEAM, _TEXT_ACTIVE = 20.0, 3.0, 1500
+_TEXT_BEAM, _TEXT_LATTICE_BEAM, _TEXT_ACTIVE = 18.0, 3.0, 1000
 
 
 class GraphDecoder:
@@ -25,7 +25,7 @@ class GraphDecoder:
         self.transitions, options = setup.transitions, SearchOptions(**setup.beams.search_options)
         self.searches = SearchPool(self.transitions, options)
         self.live_searches = SearchPool(self.transitions, options, low_memory=True)
-        least = min(options.min_active, _TEXT_ACTIVE // 3)
+        least = min(options.min_active, _TEXT_ACTIVE // 2)
         text = replace(
             options, beam=_TEXT_BEAM, lattice_beam=_TEXT_LATTICE_BEAM, max_active=_TEXT_ACTIVE, min_active=least
         )
