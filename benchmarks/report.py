@@ -26,7 +26,7 @@ class Row:
     def __str__(self) -> str:
         target = "" if self.target is None else f"{'≤' if self.is_cost else '≥'} {self.target:g}{self.unit}"
         value = f"{self.value:.{2 if self.unit in ('x', '%', '') else 0}f}{self.unit}"
-        return f"| {self.name} | {value} | {target}{' **missed**' * self.is_missed} | {self.details} |"
+        return f"| {self.name} | {value} | {target}{' **missed**' if self.is_missed else ''} | {self.details} |"
 
 
 def plot(rows: Sequence[Row]) -> Iterator[str]:

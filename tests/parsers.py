@@ -2,17 +2,22 @@
 
 import contextlib
 import io
+import json
 import shutil
 import struct
+from http.client import HTTPConnection
 from pathlib import Path
 
 import grpc
 import numpy as np
 import soundfile
 from google.protobuf.message import DecodeError
+from websockets.exceptions import ConnectionClosed
+from websockets.sync.client import connect
 
 from bridge.api import BridgeError, Options, Recognizer, Utterance, read_alignments, read_matrices, read_vectors
 from bridge.engine.engine import Engine, EngineResources
+from bridge.engine.gmm import GmmModel
 from bridge.engine.local_model import LocalModel
 from bridge.graph.files import LookaheadFiles, load_graph, load_lookahead
 from bridge.importer.convert import convert
@@ -36,11 +41,13 @@ from bridge.server.registry import Registry
 from bridge.server.served_model import ModelOrigin, ServedModel
 from bridge.server.service import Service
 from bridge.system.discovery import DecodeOverrides
+from bridge.transcripts.phrase_lists import read_phrases, read_text_lines
+from bridge.transcripts.vocabulary import read_terms
 
 from graphs import MODEL, compile_graph, random_graph, random_scores
 from lookahead_graphs import FILES, demo_lookahead, fst_shell
 from speech_systems import EXTRACTOR, RATE, SYSTEM, WAVS, flat_layout, samples, vosk_layout
-from support import layer, nnet3, random_table
+from support import http_server, layer, nnet3, random_table
 
 
 def errors_of(*actions):
@@ -269,7 +276,97 @@ def audio():
     return call
 
 
+MIXTURE_FILES = ["text.mdl", "binary.mdl"]
+
+
+def mixtures():
+    """Gives the function for a GMM, which also scores some frames and is imported."""
+    Path("topo").write_text(
+        "<Topology> <TopologyEntry> <ForPhones> 1 2 </ForPhones> <State> 0 <PdfClass> 0 <Transition> 0 0.5 "
+        "<Transition> 1 0.5 </State> <State> 1 </State> </TopologyEntry> </Topology>"
+    )
+    fst_shell("gmm-init-mono topo 2 binary.mdl tree; gmm-copy --binary=false binary.mdl text.mdl")
+
+    def score():
+        for name in MIXTURE_FILES:
+            with contextlib.ExitStack() as stack:
+                gmm = GmmModel(InputFile(name, stack))
+                list(gmm.scores(np.ones((3, gmm.dim)), None))
+                convert(stack.enter_context(open_source(name)))
+
+    def load(data):
+        with replaced(MIXTURE_FILES, data):
+            return errors_of(score)
+
+    return load
+
+
+SAMPLE_WORDS = [
+    b"\0Zork\npound key\nR2D2\tare two\tto\n",
+    b"\1Please, press the Zork-key!\n7 times.",
+    b'\2["call [unk]", "Zork on."]',
+]
+
+
+def words():
+    """Gives the function for a file that is, by its first byte, a vocabulary, a text to align or a list of phrases."""
+    recognizer, audio = Recognizer(SYSTEM / "exp", SYSTEM / "graph", threads=1), samples(WAVS[0])[2000:6000]
+    uses = (
+        lambda path: recognizer.transcribe(audio, RATE, vocabulary=map(str, read_terms(path))),
+        lambda path: recognizer.align(audio, "\n".join(read_text_lines(path)), RATE),
+        lambda path: recognizer.transcribe(audio, RATE, phrases=read_phrases(path)),
+    )
+
+    def use(data):
+        (path := Path("input")).write_bytes(data[1:])
+        return errors_of(lambda: uses[sum(data[:1]) % 3](path))
+
+    return use
+
+
+def sample_web():
+    config = {"sample_rate": 8000, "phrase_list": ["call on"], "vocabulary": ["Zork"], "max_alternatives": 2}
+    yield b"\1" + json.dumps({"config": config | {"words": 1, "model": "exp"}}).encode()
+    soundfile.write(file := io.BytesIO(), samples(WAVS[0])[2000:2100], RATE, format="WAV")
+    fields = {
+        b'"model"': b"exp",
+        b'"text"': b"on",
+        b'"response_format"': b"srt",
+        b'"file"; filename="a"': file.getvalue(),
+    }
+    parts = (b"--x\r\nContent-Disposition: form-data; name=%b\r\n\r\n%b\r\n" % each for each in fields.items())
+    yield b"\0" + b"".join(parts) + b"--x--\r\n"
+
+
+def web():
+    """Gives the function for a form sent to a real server, or after a first byte that is odd, a socket's text frame."""
+    stack = contextlib.ExitStack()
+    served = stack.enter_context(http_server(SYSTEM / "exp", f"--graph={SYSTEM}/graph"))
+
+    def call(data):
+        if sum(data[:1]) % 2:
+            with connect(served.ws, proxy=None) as socket, contextlib.suppress(ConnectionClosed):
+                for frame in (data[1:].decode(errors="replace"), samples(WAVS[0])[:3000].tobytes(), '{"eof": 1}'):
+                    socket.send(frame)
+                list(socket)
+            assert socket.close_code in (1000, 1008), socket.close_reason
+            return [socket.close_reason] * (socket.close_code != 1000)
+        with contextlib.closing(HTTPConnection(served.url.removeprefix("http://"))) as link:
+            link.request(
+                "POST", "/v1/audio/transcriptions", data[1:], {"Content-Type": "multipart/form-data; boundary=x"}
+            )
+            body = (response := link.getresponse()).read()
+        assert response.status < 500, body
+        return [] if response.status == 200 else [json.loads(body)["error"]["message"]]
+
+    call.close = stack.close
+    return call
+
+
 TARGETS = {
+    "mixtures": mixtures,
+    "words": words,
+    "web": web,
     "tables": lambda: table,
     "scp": lambda: scp,
     "models": lambda: model,

@@ -1,5 +1,7 @@
 """What tests/stress/fuzz.py, and setting each number of a model to extremes, have found."""
 
+import contextlib
+
 import pytest
 
 import parsers
@@ -67,3 +69,13 @@ def test_the_fuzzers_seeds_of_lattices_and_language_models_are_taken():
     for name, seed in zip(parsers.LATTICE_FILES, parsers.originals(parsers.LATTICE_FILES), strict=True):
         assert load(seed) == []
         assert name == "text" or load(seed[: len(seed) // 2])[0].startswith(f"{name}: ")
+
+
+def test_the_fuzzers_seeds_of_mixtures_words_and_web_requests_are_taken():
+    load = parsers.mixtures()
+    for name, seed in zip(parsers.MIXTURE_FILES, parsers.originals(parsers.MIXTURE_FILES), strict=True):
+        assert load(seed) == []
+        assert load(seed[:-30])[0].startswith(f"{name}: ")
+    assert list(map(parsers.words(), parsers.SAMPLE_WORDS)) == [[]] * 3
+    with contextlib.closing(parsers.web()) as call:
+        assert [(call(seed), len(call(seed[:-20]))) for seed in parsers.sample_web()] == [([], 1)] * 2

@@ -1,7 +1,8 @@
-"""Fuzz a parser with atheris: fuzz.py tables|scp|models|requests|graphs|folders|audio [libFuzzer options]
+"""Fuzz a parser with atheris: fuzz.py TARGET [libFuzzer options]
 
-Anything but a BridgeError is a finding, and so is a hang or a large allocation. Compiled code checks
-its indices. Kaldi must be on PATH, for the seeds. Findings become cases in tests/test_fuzz_findings.py.
+The targets are those of tests/parsers.py. Anything but a BridgeError is a finding, and so is a hang or a large
+allocation. Compiled code checks its indices. Kaldi must be on PATH, for the seeds. Findings become cases in
+tests/test_fuzz_findings.py.
 """
 
 import logging
@@ -73,6 +74,12 @@ def seeds(target):
         yield from parsers.originals([f"vosk/{name}" for name in parsers.FOLDER_FILES])
     if target == "audio":
         yield from parsers.sample_audio()
+    if target == "mixtures":
+        yield from parsers.originals(parsers.MIXTURE_FILES)
+    if target == "words":
+        yield from parsers.SAMPLE_WORDS
+    if target == "web":
+        yield from parsers.sample_web()
 
 
 target, *options = sys.argv[1:]
