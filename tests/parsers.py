@@ -1,9 +1,12 @@
 """The parsers as functions of bytes, for the fuzzer and its findings. Each returns the errors that it met."""
 
 import contextlib
+import ctypes
+import functools
 import io
 import json
 import shutil
+import signal
 import struct
 from http.client import HTTPConnection
 from pathlib import Path
@@ -341,7 +344,9 @@ def sample_web():
 def web():
     """Gives the function for a form sent to a real server, or after a first byte that is odd, a socket's text frame."""
     stack = contextlib.ExitStack()
-    served = stack.enter_context(http_server(SYSTEM / "exp", f"--graph={SYSTEM}/graph"))
+    # The fuzzer exits without cleaning up, so the server must end with its parent.
+    with_parent = functools.partial(ctypes.CDLL(None).prctl, 1, int(signal.SIGTERM))
+    served = stack.enter_context(http_server(SYSTEM / "exp", f"--graph={SYSTEM}/graph", preexec_fn=with_parent))
 
     def call(data):
         if sum(data[:1]) % 2:

@@ -43,7 +43,8 @@ def test_the_examples(page, demo, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_links(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        headings = re.findall(r"^#+ (.*)", (page.parent / (target or page.name)).read_text(), re.MULTILINE)
+        text = (page.parent / (target or page.name)).read_text(errors="replace")
+        headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
 
 
