@@ -18,7 +18,7 @@ _STEADY_DECIBELS, _LEFT_OUT_SHARE = 6.0, 0.08
 # What is this far below the speaker is background, steady or not. A loud speaker is slowly forgotten.
 _FAINT_DECIBELS, _FORGOTTEN_A_SECOND = 22.0, 0.1
 # Noise is quiet if it stays within 6 dB of its usual power, and below -50 dBFS. Nothing can be heard in that.
-_QUIET_RATIO, _LOUDEST_QUIET = 4.0, 1e-5
+_QUIET_RATIO, LOUDEST_QUIET = 4.0, 1e-5
 
 
 def frame_powers(samples: Array, shift: int) -> Array:
@@ -30,7 +30,7 @@ def frame_powers(samples: Array, shift: int) -> Array:
 
 def quiet_ceiling(usual_power: float) -> float:
     """The most power that a frame may have, and still be only the quiet background that has that usual power."""
-    return max(min(_QUIET_RATIO * usual_power, _LOUDEST_QUIET), SILENT_POWER)
+    return max(min(_QUIET_RATIO * usual_power, LOUDEST_QUIET), SILENT_POWER)
 
 
 class SpeechFrames(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from bridge.arrays import Array
-from bridge.features.pauses import SILENT_POWER, frame_powers, quiet_ceiling
+from bridge.features.pauses import LOUDEST_QUIET, SILENT_POWER, frame_powers, quiet_ceiling
 
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 4.0, 20.0
 _PAUSE_SECONDS = 0.4
@@ -88,7 +88,7 @@ class PauseSegmenter:
         step, longest, margin = self._step, self._steps(_LONGEST_SECONDS), self._steps(_MARGIN_SECONDS)
         is_last, count = len(self._pending) <= longest * step, min(len(self._pending) // step, longest)
         power = self._pending[: count * step].reshape(count, step).var(axis=1)
-        sounds = np.flatnonzero((power > SILENT_POWER) & ~self._long_pauses(count))
+        sounds = np.flatnonzero((power > SILENT_POWER) & ~(self._long_pauses(count) & (power <= LOUDEST_QUIET)))
         if not len(sounds):
             return 0, len(self._pending) if is_last else (count - self._steps(_SILENCE_SECONDS) - 1) * step
         edges = np.concatenate([[-1], sounds, [count]])

@@ -42,7 +42,7 @@ from bridge.transcripts.vocabulary import Terms
 log = logging.getLogger(__name__)
 
 _KEPT_GRAPHS = 8
-_LEAST_FORESEEN_WORDS = 500
+_LEAST_FORESEEN_WORDS = 5000
 # Taken off a favoured word's cost where the graph can take no branch.
 _PLAIN_BONUS = 3.0
 

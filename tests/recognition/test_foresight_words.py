@@ -1,7 +1,7 @@
 """What foresight does for a real system's words."""
 
 from bridge.api import Recognizer
-from bridge.system.graphs import Graphs
+from bridge.system import graphs
 
 from speech_systems import SYSTEM, WAVS
 
@@ -12,7 +12,7 @@ def total_score(**beams):
 
 
 def test_a_narrow_beam_loses_less_with_foresight_than_without(monkeypatch):
-    guided = total_score(beam=5)
-    monkeypatch.setattr(Graphs, "foresight", lambda *_: None)
     plain, best = total_score(beam=5), total_score(beam=16)
+    monkeypatch.setattr(graphs, "_LEAST_FORESEEN_WORDS", 0)
+    guided = total_score(beam=5)
     assert -0.1 < best - guided < (best - plain) / 2

@@ -66,7 +66,7 @@ def test_an_experiment_folder_finds_its_extractor_by_its_id(flat):
 
 
 def test_a_published_recurrent_model_runs_without_chunks():
-    arguments = [f"--model={flat_layout('model', is_recurrent=True)}", WAVS[0]]
+    arguments = [f"--model={flat_layout('model', is_recurrent=True)}", "--nbest=1", WAVS[0]]
     assert transcribe(*arguments)[0]["words"]
     assert transcribe(*arguments) == transcribe(*arguments, "--frames-per-chunk=9999", "--extra-left-context=0")
     assert transcribe(*arguments) != transcribe(*arguments, "--frames-per-chunk=21", "--extra-left-context=0")
