@@ -48,7 +48,7 @@ class VoskFronts:
 
         vosk.SetLogLevel(-1)
         names = "Audio heard before the first partial result", "From the last word to the final result"
-        sides = (_delays(module, model, waves[::3]) for module in (ours, vosk))
+        sides = (_delays(module, model, waves) for module in (ours, vosk))
         for name, delay, their_delay in zip(names, *sides, strict=True):
             yield Row(f"{name}, median", delay, round(their_delay + 100), f"Vosk {their_delay:.0f} ms", True, " ms")
 
