@@ -41,6 +41,7 @@ def run(argv: list[str]) -> None:
 
 def _print_pronunciations(model: Path, graph: Path | None, path: Path) -> None:
     """Print a line for each way to say each word, which may be edited and used as a vocabulary."""
+    from bridge.cli.recognisers import print_lines
     from bridge.engine.engine import EngineResources
     from bridge.system.callers_words import CallersWords
     from bridge.system.decoders import GraphDecoder
@@ -56,8 +57,8 @@ def _print_pronunciations(model: Path, graph: Path | None, path: Path) -> None:
         with error_context(str(path)):
             words = CallersWords(speller, decoder.graphs.symbols, terms)
         for number, ways in words.ways.items():
-            for sounds in dict(ways):
-                print(f"{words.spell(number)}\t/{' '.join(map(speller.names.__getitem__, sounds))}/")
+            spoken = (" ".join(map(speller.names.__getitem__, sounds)) for sounds in dict(ways))
+            print_lines(f"{words.spell(number)}\t/{sounds}/" for sounds in spoken)
 
 
 def _lines(d: Description) -> dict[str, str]:

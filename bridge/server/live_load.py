@@ -9,6 +9,8 @@ from bridge.errors import OverloadError
 
 # The share of the cores that live streams may fill. Speech is bursty, so beyond this results begin to come late.
 _FULL = 0.8
+# A third or more of the streams' time is under Python's lock, so one process gets no more than this out of any host.
+_MOST_CORES = 3
 # The cost of speech is averaged over about this many seconds of it. A trial counts for far less.
 _MEMORY_SECONDS, _TRIAL_SECONDS = 300.0, 10.0
 # What a trial leaves out: the lattices, and caches that many streams share. And what gRPC's threads take for a stream.
@@ -41,7 +43,7 @@ class LiveLoad:
 
     def __init__(self, cores: float, most_streams: int) -> None:
         """Share out `cores`. `most_streams`, unless it is 0, is a limit in place of the measured one."""
-        self._cores, self.most_streams = cores, most_streams
+        self._cores, self.most_streams = min(cores, _MOST_CORES), most_streams
         self._lock = threading.Lock()
         self._admitted: Counter[SpeechCost] = Counter()
         self.streams = 0

@@ -140,6 +140,12 @@ def test_a_word_that_the_model_lacks_is_heard_in_files_and_live(models, kind):
     assert "Conference" in transcribe(model, "--vocabulary=words", "--live", f"--rate={RATE}", WITH_IT[0])[-1]["text"]
 
 
+def test_info_shows_any_word_in_any_locale(models):
+    Path("words").write_text(f"Café\t{LACKED}\n")
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert bridge("info", models["whole"], "--vocabulary=words", env=locale).stdout.startswith("Café\t/")
+
+
 def test_what_a_word_sounds_like_and_info(models):
     Path("words").write_text(f"X-42\t{LACKED}\nNumber\n")
     shown = bridge("info", models["whole"], "--vocabulary=words").stdout

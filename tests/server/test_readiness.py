@@ -17,6 +17,7 @@ import soundfile
 from bridge.api import BridgeError, Client, Recognizer
 from bridge.errors import OverloadError
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
+from bridge.server.live_load import LiveLoad, SpeechCost
 
 from encoded import save
 from speech_systems import DEMO_MODEL, NO_KALDI, RATE, SYSTEM, WAVS, add_rescoring, copy_demo, samples
@@ -107,7 +108,6 @@ def test_a_muted_stream_does_not_make_others_seem_free():
 
 
 def test_streams_are_admitted_by_their_own_models_cost():
-    from bridge.server.live_load import LiveLoad, SpeechCost
 
     load, small, large = LiveLoad(cores=1.5, most_streams=0), SpeechCost(1), SpeechCost(1)
     small.count(300, 300 * 0.046)
@@ -164,3 +164,10 @@ def test_a_short_file_does_not_wait_for_long_ones_and_one_too_long_is_refused_un
         assert recognizer.transcribe(WAVS[0]).words
         assert status(client).audio_seconds < 12 * len(speech) / RATE
         served.kill()
+
+
+def test_a_large_host_admits_no_more_streams_than_one_process_can_follow():
+    load, cost = LiveLoad(cores=64, most_streams=0), SpeechCost(0.07)
+    with contextlib.ExitStack() as streams, pytest.raises(OverloadError, match="its 23 live streams"):  # noqa: PT012
+        for _ in range(100):
+            streams.enter_context(load.admit(cost))
