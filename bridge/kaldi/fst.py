@@ -39,6 +39,10 @@ class Fst(NamedTuple):
     arcs: Array
     """[arcs] of ARC."""
 
+    def sources(self) -> Array:
+        """[arcs] int32: the state that each arc leaves."""
+        return np.repeat(np.arange(len(self.finals), dtype=np.int32), np.diff(self.first_arc))
+
 
 class Reachability(NamedTuple):
     """For each state of an olabel_lookahead FST, the output labels that can come next. Its lengths are unchecked."""

@@ -20,7 +20,7 @@ class Paths:
     """A graph without its self-loops. The arrays `source` to `begins` have an item for each arc."""
 
     def __init__(self, fst: Fst, transitions: TransitionModel, phones: PhoneSet) -> None:
-        source = np.repeat(np.arange(len(fst.finals), dtype=np.int32), np.diff(fst.first_arc))
+        source = fst.sources()
         steps = fst.arcs["ilabel"]
         is_loop = (transitions.self_loops[steps] == steps) & (fst.arcs["next"] == source)
         self.loop_scale = _loop_scale(fst.arcs[np.flatnonzero(is_loop & (steps > 0))[:10_000]], transitions)

@@ -150,19 +150,16 @@ class BeamSearch:
         costs, finals = self._end_costs() if use_finals else (self._last_costs(), None)
         best = int(costs.argmin())
         token, size = int(trellis.frames[self.frames]["first_token"]) + best, 2 * self._frames_made + 16
-        while (found := trace_back(trellis, self.frames, token, path := np.empty(size, np.uint32), self._entered))[
-            0
-        ] < 0:
+        while True:
+            length, joined = trace_back(trellis, self.frames, token, path := np.empty(size, np.uint32), self._entered)
+            if length >= 0:
+                break
             if size > self._link_count():
                 raise InputError("the graph has a cycle of epsilon arcs, which a lattice cannot hold")
             size *= 2
-        new, joined = trellis.links[path[: found[0]][::-1]], found[1]
-        steps = np.empty(len(new), _STEP)
-        steps["labels"], steps["weight"], steps["cost"] = (
-            graph.labels[new["arc"]],
-            graph.arcs["weight"][new["arc"]],
-            new["cost"],
-        )
+        new, steps = trellis.links[path[:length][::-1]], np.empty(length, _STEP)
+        steps["labels"], steps["cost"] = graph.labels[new["arc"]], new["cost"]
+        steps["weight"] = graph.arcs["weight"][new["arc"]]
         kept = np.flatnonzero(self._path["labels"]["transition_id"])[joined - 1] + 1 if joined else 0
         self._path = np.concatenate([self._path[:kept], steps], dtype=_STEP)
         entered = trellis.states[new["target"][steps["labels"]["transition_id"] != 0]]

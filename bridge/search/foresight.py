@@ -85,8 +85,7 @@ def narrowed(options: SearchOptions) -> SearchOptions:
 
 def _successions(graph: Fst, transitions: TransitionModel) -> Array:
     """[successions, 2]: each is a phone, and a transition-id that begins the next phone somewhere in the graph."""
-    steps, targets = graph.arcs["ilabel"], graph.arcs["next"]
-    sources = np.repeat(np.arange(len(graph.finals), dtype=np.int32), np.diff(graph.first_arc))
+    sources, steps, targets = graph.sources(), graph.arcs["ilabel"], graph.arcs["next"]
     (last_phones := np.zeros(len(graph.finals), np.int32))[targets[steps > 0]] = transitions.phones[steps[steps > 0]]
     starts, ends = sources[steps == 0], targets[steps == 0]
     for _ in range(_EPSILONS_IN_A_ROW):

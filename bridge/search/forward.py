@@ -123,9 +123,9 @@ def advance(
             link_end = _resolve_links(graph, composer, trellis, frames[frame].first_link, link_end, best + beam)
             if link_end < 0:
                 return frame, Stop.GRAPH_FULL
-        futures = work.futures[frame & 1]
-        if guided is not None:
+        elif guided is not None:
             link_end = _keep_links(trellis, frames[frame].first_link, link_end, best + beam)
+        futures = work.futures[frame & 1]
         frames[frame].offset, frames[frame].first_epsilon = best, link_end
         if guided is not None and frame:
             token_end = _merge(

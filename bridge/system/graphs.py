@@ -229,9 +229,7 @@ def _lexicon_source(files: LookaheadFiles, vocabulary: Vocabulary) -> GraphSourc
         places = order.take(vocabulary.labels[order].searchsorted(arcs["olabel"]), mode="clip")
         is_word = vocabulary.labels[places] == arcs["olabel"]
         # A word that the grammar lacks must still count as one, so it gets an id that no word has.
-        is_other = (arcs["olabel"] > 0) & (
-            arcs["next"] != np.repeat(np.arange(len(fst.finals)), np.diff(fst.first_arc))
-        )
+        is_other = (arcs["olabel"] > 0) & (arcs["next"] != fst.sources())
         arcs["olabel"] = np.where(is_word, vocabulary.words[places], NO_WORD * is_other)
         return fst._replace(arcs=arcs)
 
