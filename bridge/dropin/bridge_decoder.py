@@ -27,7 +27,8 @@ from bridge.kaldi.transition_model import TransitionModel
 from bridge.kaldi.writers import open_writer
 from bridge.lattice.writer import encode_lattice
 from bridge.model.input_file import InputFile
-from bridge.search.beam_search import BeamSearch, BestPath
+from bridge.search.beam_search import BeamSearch
+from bridge.search.best_path import BestPath
 from bridge.search.pool import SearchPool
 
 log = logging.getLogger(__name__)

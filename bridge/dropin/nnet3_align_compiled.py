@@ -23,7 +23,7 @@ from bridge.kaldi.readers import read_objects
 from bridge.kaldi.transition_model import TransitionModel
 from bridge.kaldi.writers import open_writer
 from bridge.model.input_file import InputFile
-from bridge.search.beam_search import BestPath
+from bridge.search.best_path import BestPath
 from bridge.search.options import SearchOptions
 from bridge.search.pool import SearchPool
 

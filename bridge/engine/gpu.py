@@ -86,7 +86,7 @@ class Gpu:
     def _run_probe(self, shrink: bool) -> None:
         """Run the tiny model that shows that the GPU works. It allocates nothing, so memory may be short."""
         with self._probing:
-            self._probe.run_into({"y": self._cells[1]}, {"x": self._cells[0]}, shrink=shrink)
+            self._probe.bind({"y": self._cells[1]}, {"x": self._cells[0]}).run(shrink=shrink)
 
 
 def open_gpus(choice: DeviceChoice, *, wait: bool = False, owns_process: bool = False) -> list[Gpu]:

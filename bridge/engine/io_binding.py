@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,14 +11,31 @@ from numpy.typing import NDArray
 
 from bridge.engine.buffers import BufferPool
 from bridge.engine.postprocess import TINY, ScoreSteps
-from bridge.model.session import DeviceView, Feed, OnDevice, Session
+from bridge.model.session import Binding, DeviceView, Feed, OnDevice, Results, Session
 
 # What CUDA's own allocator gives, and its kernels may count on.
 _ALIGNMENT = 256
 _KEPT_FINISHERS = 16
 
 Arrays = Mapping[str, NDArray[Any]]
-Tables = Mapping[str, OnDevice]
+
+
+class Tables:
+    """The tables that hold live streams' states, on a session's device. Its graph changes them where they lie."""
+
+    def __init__(self, session: Session, states: Mapping[str, OnDevice]) -> None:
+        self._bind = functools.partial(session.bind, {f"next_{name}": table for name, table in states.items()}, states)
+        # Binding them all takes a tenth of a step's time, so bindings are kept: one for each run at a time.
+        self._idle: deque[Binding] = deque()
+
+    def run(self, results: Results, feed: Feed) -> None:
+        """Run the graph, with these other outputs and inputs."""
+        try:
+            binding = self._idle.pop()
+        except IndexError:
+            binding = self._bind()
+        binding.update(results, feed).run()
+        self._idle.append(binding)
 
 
 class BoundSession:
@@ -32,18 +50,17 @@ class BoundSession:
 
     def run(self, names: Sequence[str], feed: Arrays, steps: ScoreSteps) -> tuple[list[NDArray[Any]], bool]:
         """The outputs, the first after `steps` and as float32; and whether that one is in a pooled buffer."""
-        first, *others = self._session.run_on_device(names, self._uploaded(feed))
+        first, *others = self._session.bind({}, self._uploaded(feed)).run_on_device(names)
         pooled = self._buffers.take(first.shape, np.float32)
         result = np.empty(first.shape, np.float32) if pooled is None else pooled
         if result.size:
-            self._finisher(first.dtype, steps).run_into({"y": result}, {"x": first})
+            self._finisher(first.dtype, steps).bind({"y": result}, {"x": first}).run()
         return [result, *(other.numpy() for other in others)], pooled is not None
 
     def step(self, feed: Arrays, states: Tables, shape: tuple[int, ...]) -> NDArray[np.float32]:
         """The `output` of a graph for live streams, which has that shape. `states` are changed where they lie."""
         result = self._host_array(shape, np.float32)
-        next_states = {f"next_{name}": table for name, table in states.items()}
-        self._session.run_into({"output": result, **next_states}, {**self._uploaded(feed), **states})
+        states.run({"output": result}, self._uploaded(feed))
         return result
 
     def _host_array(self, shape: tuple[int, ...], dtype: type) -> NDArray[Any]:
@@ -52,6 +69,8 @@ class BoundSession:
 
     def _uploaded(self, feed: Arrays) -> Feed:
         """Copy the inputs that the GPU reads into this thread's buffer there, which holds them until its next batch."""
+        if self._session.device.gpu is None:
+            return feed
         offsets, size = {}, 0
         for name in feed.keys() & self._session.device_inputs:
             offsets[name], size = size, size + -(-feed[name].nbytes // _ALIGNMENT) * _ALIGNMENT
@@ -63,8 +82,7 @@ class BoundSession:
         if whole := buffers.get(str(size)):
             whole.overwrite(packed)
         else:
-            is_cpu = self._session.device.gpu is None
-            whole = buffers[str(size)] = OnDevice.copy_of(packed.copy() if is_cpu else packed, self._session.device)
+            whole = buffers[str(size)] = OnDevice.copy_of(packed, self._session.device)
         return {**feed, **{n: DeviceView(whole, at, feed[n].shape, feed[n].dtype) for n, at in offsets.items()}}
 
 

@@ -1,6 +1,6 @@
 """A network for live streams, whose frames arrive a few at a time. All streams' steps are batched together."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -15,10 +15,11 @@ from bridge.engine.scheduler import Work
 from bridge.engine.stream_states import StateStore, StreamState
 from bridge.errors import InputError
 from bridge.forward.profile import Profile
-from bridge.forward.request import Forwarder, Matrix, Options, Utterance
+from bridge.forward.request import Forwarder, Matrix, NetworkInput, Options, Utterance
 from bridge.frames.context import ContextWindow
 from bridge.frames.tolerance import agree
 from bridge.importer.prepare import prepare_stream
+from bridge.model.description import MOST_STEPS
 from bridge.model.device import Device
 
 # As in Kaldi's looped decoder, and then rounded up to suit the network.
@@ -27,14 +28,14 @@ _MOST_CONTEXT = 200
 
 
 class NetworkStream(Protocol):
-    """Turns one live stream's frames into scores, a step at a time."""
+    """Turns one live stream's frames into scores."""
 
-    def push(self, frames: Matrix, ivector: Matrix | None, *, is_last: bool) -> list[Matrix]:
-        """The scores that the next `frames` complete. `ivector` is the newest, as [1, I]."""
+    def push(self, inputs: Sequence[NetworkInput]) -> list[list[Matrix]]:
+        """For each input, the scores that it completes. Giving several at once is faster, and changes nothing."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _Step(Piece):
+class _Run(Piece):
     rows: tuple[int, int]
     """Where in its page the state is, and where the next one goes."""
 
@@ -58,28 +59,30 @@ class CarriedNetwork:
         devices = list(self._runners)
         return _CarriedStream(self, self._states.take(self._engine.scheduler.working(devices) or devices), profile)
 
-    def step(self, frames: Matrix, state: StreamState, profile: Profile) -> Matrix:
-        """One step's scores."""
-        page, piece = state.page, _Step(frames, slice(None), None, len(frames), rows=state.advance())
+    def run(self, steps: Sequence[Matrix], state: StreamState, profile: Profile) -> Matrix:
+        """[steps, rows, P]: the scores of a stream's next steps, up to MOST_STEPS of them."""
+        page, frames = state.page, np.concatenate(steps)
 
         def run(device: Device, batch: Sequence[Piece]) -> list[Matrix]:
-            return self._run(self._runners[device], page.tables, batch)
+            scores = self._run(self._runners[device], page.tables, batch)
+            self._postprocessor.in_place("live", scores.reshape(-1, scores.shape[2]))
+            return list(scores)
 
+        piece = _Run(frames, slice(None), len(steps), len(frames), rows=state.advance())
         scores = self._engine.scheduler.run_step(piece, Work(run, page, (page.device,), is_live=True), profile)
-        return np.concatenate(list(self._postprocessor.apply("live", [scores], len(scores))))
+        return scores.reshape(len(steps), -1, scores.shape[1])
 
-    def _run(self, runner: Runner, tables: Tables, batch: Sequence[Piece]) -> list[Matrix]:
-        rows = np.array([piece.rows for piece in batch if isinstance(piece, _Step)], np.int64)
-        frames = np.stack([piece.features for piece in batch])
+    def _run(self, runner: Runner, tables: Tables, batch: Sequence[Piece]) -> Matrix:
+        rows = np.array([piece.rows for piece in batch if isinstance(piece, _Run)], np.int64)
+        frames = np.array([piece.features for piece in batch])
         feed: Arrays = {"frames": frames, "rows": rows[:, 0].copy(), "next_rows": rows[:, 1:].copy()}
-        shape = len(batch), self.step_frames // self.subsampling, self._description.output_dim
-        return list(runner.step(feed, tables, shape))
+        return runner.step(
+            feed, tables, (len(batch), frames.shape[1] // self.subsampling, self._description.output_dim)
+        )
 
     def _warm_up(self, runner: Runner) -> None:
         frames = np.zeros((self.step_frames, self._description.input_dim + self._description.ivector_dim), np.float32)
-        self._run(
-            runner, runner.zeros(2, self.layout.states), [_Step(frames, slice(None), None, len(frames), rows=(0, 1))]
-        )
+        self._run(runner, runner.zeros(2, self.layout.states), [_Run(frames, slice(None), 1, len(frames), rows=(0, 1))])
 
 
 class _CarriedStream:
@@ -90,28 +93,34 @@ class _CarriedStream:
         self._count = 0
         self._ivector: Matrix | None = None
 
-    def push(self, frames: Matrix, ivector: Matrix | None, *, is_last: bool) -> list[Matrix]:
+    def push(self, inputs: Sequence[NetworkInput]) -> list[list[Matrix]]:
+        steps = [(number, *step) for number, each in enumerate(inputs) for step in self._steps(*each)]
+        scores: list[list[Matrix]] = [[] for _ in inputs]
+        for start in range(0, len(steps), MOST_STEPS):
+            numbers, frames, counts = zip(*steps[start : start + MOST_STEPS], strict=True)
+            outputs = self._network.run(frames, self._state, self._profile)
+            for number, output, count in zip(numbers, outputs, counts, strict=True):
+                scores[number] += [output[:count]] if count else []
+        return scores
+
+    def _steps(self, frames: Matrix, ivector: Matrix | None, is_last: bool) -> Iterator[tuple[Matrix, int]]:
+        """The graph's input for each step that `frames` complete, and how many rows of its output count at most."""
         step, lookahead = self._network.step_frames, self._network.layout.lookahead
-        held, scores = frames if self._held is None else np.concatenate([self._held, frames]), []
+        held = frames if self._held is None else np.concatenate([self._held, frames])
         self._count += len(frames)
         while self._count and (
             self._time < self._count if is_last else max(self._time, 0) + step + lookahead <= self._count
         ):
-            times = np.arange(self._time, self._time + step) + lookahead
-            rows = held.take(times - (self._count - len(held)), axis=0, mode="clip")
+            first = self._time + lookahead - (self._count - len(held))
+            rows = held.take(np.arange(first, first + step), axis=0, mode="clip")
             if ivector is not None:
-                # As in Kaldi, each step's worth of times keeps the i-vector with which it was first read.
-                is_new = (times // step * step >= times[0]) | (self._time <= 0)
-                rows = np.hstack(
-                    [rows, np.where(is_new[:, None], ivector, ivector if self._ivector is None else self._ivector)]
-                )
+                rows, dim = np.concatenate([rows, ivector.repeat(step, axis=0)], axis=1), rows.shape[1]
+                if self._time > 0:  # as in Kaldi, each step's worth of times keeps the i-vector that it was first given
+                    rows[: -lookahead % step, dim:] = self._ivector
                 self._ivector = ivector
-            output = self._network.step(rows, self._state, self._profile)
-            if self._time >= 0:
-                scores.append(output[: -((self._time - self._count) // self._network.subsampling)])
+            yield rows, 0 if self._time < 0 else -((self._time - self._count) // self._network.subsampling)
             self._time += step
         self._held = held[-max(self._count - self._time - lookahead, 1) :]
-        return scores
 
 
 class WindowedNetwork:
@@ -153,7 +162,10 @@ class _WindowedStream:
     def __init__(self, network: WindowedNetwork, window: ContextWindow, profile: Profile) -> None:
         self._network, self._window, self._profile = network, window, profile
 
-    def push(self, frames: Matrix, ivector: Matrix | None, *, is_last: bool) -> list[Matrix]:
+    def push(self, inputs: Sequence[NetworkInput]) -> list[list[Matrix]]:
+        return [self._scores(*each) for each in inputs]
+
+    def _scores(self, frames: Matrix, ivector: Matrix | None, is_last: bool) -> list[Matrix]:
         rows, new = self._window.push(frames, is_last=is_last)
         if new.start >= new.stop:
             return []

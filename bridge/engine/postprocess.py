@@ -95,6 +95,10 @@ class Postprocessor:
                 should_warn = False
             yield self._checked(key, block, self.steps)
 
+    def in_place(self, key: str, output: Matrix) -> None:
+        """Turn contiguous rows of the network's output into scores, with no pooling."""
+        self._checked(key, output, self.steps)
+
     def _checked(self, key: str, block: Matrix, steps: ScoreSteps) -> Matrix:
         with error_context(f"utterance {key}"):
             check_priors(self.options, block.shape[1])

@@ -36,4 +36,4 @@ class Runner:
         """Float32 tables on the device, whose rows have those shapes."""
         with self._watching():
             arrays = {name: np.zeros((rows, *shape), np.float32) for name, shape in shapes.items()}
-            return {name: OnDevice.copy_of(array, self.session.device) for name, array in arrays.items()}
+            return Tables(self.session, {n: OnDevice.copy_of(x, self.session.device) for n, x in arrays.items()})

@@ -1,6 +1,6 @@
 """Refuse options and utterances that do not fit a model, before any work is queued."""
 
-import numpy as np
+import math
 
 from bridge.errors import InputError
 from bridge.forward.request import Matrix, Options, Utterance
@@ -9,7 +9,7 @@ from bridge.model.description import Description
 
 def is_finite(matrix: Matrix) -> bool:
     """Whether every value is finite, found without a temporary array."""
-    return bool(np.isfinite(matrix.min()) and np.isfinite(matrix.max()))
+    return math.isfinite(matrix.min()) and math.isfinite(matrix.max())
 
 
 def check_priors(options: Options, output_dim: int) -> None:

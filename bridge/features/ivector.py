@@ -13,7 +13,6 @@ from bridge.features.cmvn import OnlineCmvn
 from bridge.features.context import Lda
 from bridge.features.ivector_loops import Posteriors, Projections, Solver, Statistics, estimate, select_gaussians
 from bridge.features.options import CmvnOptions, IvectorOptions, SpliceOptions
-from bridge.frames.context import ContextWindow
 from bridge.kaldi.cmvn import read_cmvn_stats
 from bridge.kaldi.gmm import read_mixture
 from bridge.kaldi.objects import checked_parameters, open_object
@@ -22,9 +21,10 @@ from bridge.kaldi.options import config_words, parse_arguments, read_config
 SILENCE_WEIGHT = 0.001
 """What a frame of silence counts for, as in Vosk. An i-vector is to describe the voice, not the pauses."""
 
+ONLINE_STEPS = 15
+"""The steps of conjugate gradients from one online i-vector to the next, as in Kaldi."""
+
 _BLOCK_FRAMES = 256
-# Of conjugate gradients, from one online i-vector to the next, as in Kaldi.
-_ONLINE_STEPS = 15
 
 
 class IvectorExtractor:
@@ -83,12 +83,12 @@ class SpeakerIvectors:
     def online(self, posteriors: Posteriors) -> Array:
         """[ceil(T / period), I]: each row knows the frames up to its first. They are remembered."""
         ends = np.arange(0, len(posteriors.frames), self._extractor.options.ivector_period) + 1
-        return self._estimate(posteriors, ends, _ONLINE_STEPS, remember=True)
+        return self._estimate(posteriors, ends, ONLINE_STEPS, remember=True)
 
     def whole(self, posteriors: Posteriors, frame_weights: Array) -> Array:
         """[1, I]: the i-vector that knows the whole utterance, whose frames count and are remembered by weight."""
         ends = np.array([len(posteriors.frames)])
-        return self._estimate(_weighted(posteriors, frame_weights), ends, self._extractor.dim, remember=True)
+        return self._estimate(weighted(posteriors, frame_weights), ends, self._extractor.dim, remember=True)
 
     def _estimate(
         self, posteriors: Posteriors, ends: Array, steps: int, *, remember: bool, guess: Array | None = None
@@ -115,11 +115,16 @@ class SpeakerIvectors:
         estimate(posteriors, ends, extractor.projections, sums, stats, solver, ivectors)
         return ivectors, stats
 
-    def _forget(self) -> None:
-        """Scale the statistics down to what a speaker's earlier utterances may count for."""
+    def _forget(self, unsettled: float = 0) -> float:
+        """Scale the statistics down to what a speaker's earlier utterances may count for, and return the factor.
+
+        The `unsettled` part of their count may yet be taken back, and so pushes nothing out.
+        """
         limit = self._extractor.options.max_remembered_frames * self._extractor.options.posterior_scale
-        if (frames := self._stats.frames[0]) > limit:
-            self._stats = Statistics(*(array * (limit / frames) for array in self._stats))
+        if (frames := float(self._stats.frames[0]) - unsettled) <= limit:
+            return 1.0
+        self._stats = Statistics(*(array * (limit / frames) for array in self._stats))
+        return limit / frames
 
 
 class ChunkedIvectors(SpeakerIvectors):
@@ -142,7 +147,7 @@ class ChunkedIvectors(SpeakerIvectors):
     def after(self, ends: Array) -> Array:
         """The i-vector that knows each of those rising numbers of frames. All up to the last are remembered."""
         distinct, places = np.unique(np.append(0, ends), return_inverse=True)
-        found = self._estimate(self._posteriors, distinct[1:].copy(), _ONLINE_STEPS, remember=True)
+        found = self._estimate(self._posteriors, distinct[1:].copy(), ONLINE_STEPS, remember=True)
         return np.asarray(np.vstack([self._ivector, found])[places[1:]])
 
     def reweigh(self, weights: Array) -> Array:
@@ -152,7 +157,7 @@ class ChunkedIvectors(SpeakerIvectors):
             for sign in (1, -1):
                 self._add(np.flatnonzero(sign * changes > 0), abs(changes), sign)
             nothing = Posteriors(*(array[:0] for array in self._posteriors))
-            self._ivector = self._estimate(nothing, np.array([0]), _ONLINE_STEPS, remember=False, guess=self._ivector)
+            self._ivector = self._estimate(nothing, np.array([0]), ONLINE_STEPS, remember=False, guess=self._ivector)
             self._weights = weights
         return self._ivector
 
@@ -174,40 +179,12 @@ class ChunkedIvectors(SpeakerIvectors):
         self._stats = Statistics(*(old + sign * new for old, new in zip(self._stats, found, strict=True)))
 
 
-class LiveIvectors(SpeakerIvectors):
-    """The i-vectors of a stream. A frame counts in full until the search has settled whether it is a pause."""
-
-    def __init__(self, extractor: IvectorExtractor) -> None:
-        super().__init__(extractor)
-        self._window = ContextWindow(extractor.splice.left_context, extractor.splice.right_context)
-        self._unsettled = self.posteriors(np.empty((0, extractor.input_dim), float32))
-        self._ivector: Array | None = None
-
-    def push(self, features: Array, *, is_last: bool) -> Array:
-        """[1, I]: the i-vector that knows the next frames too."""
-        features = features[:, : self._extractor.input_dim]
-        window, new = self._window.push(np.stack([features, self._cmvn.extend(features)], axis=1), is_last=is_last)
-        pairs = zip(self._unsettled, self._extractor.posteriors(window[:, 0], window[:, 1]), strict=True)
-        self._unsettled = Posteriors(*(np.concatenate([held, found[new]]) for held, found in pairs))
-        if is_last:  # the speaker may go on after a pause
-            self._window = ContextWindow(self._extractor.splice.left_context, self._extractor.splice.right_context)
-        ends = np.array([len(self._unsettled.frames)])
-        self._ivector = self._estimate(self._unsettled, ends, _ONLINE_STEPS, remember=False, guess=self._ivector)
-        return self._ivector
-
-    def settle(self, frame_weights: Array) -> None:
-        """Fix the weights of the oldest frames that have none."""
-        count = min(len(frame_weights), len(self._unsettled.frames))
-        settled = Posteriors(*(array[:count] for array in self._unsettled))
-        self._unsettled = Posteriors(*(array[count:] for array in self._unsettled))
-        self._estimate(_weighted(settled, frame_weights[:count]), np.array([count]), 0, remember=True)
-
-
 def _no_statistics(extractor: IvectorExtractor) -> Statistics:
     return Statistics(np.zeros(1), np.zeros(extractor.dim), np.zeros(extractor.projections.quadratic.shape[1]))
 
 
-def _weighted(posteriors: Posteriors, frame_weights: Array) -> Posteriors:
+def weighted(posteriors: Posteriors, frame_weights: Array) -> Posteriors:
+    """The same frames, each counting for its weight. One with a negative weight is taken out of the statistics."""
     return posteriors._replace(weights=posteriors.weights * frame_weights.astype(float32)[:, None])
 
 

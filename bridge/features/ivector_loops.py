@@ -77,12 +77,12 @@ def estimate(
         for frame in range(start, ends[index]):
             for rank in range(posteriors.weights.shape[1]):
                 weight, total = posteriors.weights[frame, rank], sums[posteriors.gaussians[frame, rank]]
-                if weight > 0:
+                if weight != 0:
                     _add_scaled(total[:dim], posteriors.frames[frame], weight)
                     total[dim] += weight
         for gaussian in range(len(sums)):
             total = sums[gaussian]
-            if total[dim] > 0:
+            if total[dim] != 0:
                 stats.frames[0] += total[dim]
                 _add_scaled(stats.quadratic, model.quadratic[gaussian], total[dim])
                 _add_product(stats.linear, model.linear[gaussian], total)

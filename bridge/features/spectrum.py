@@ -6,20 +6,18 @@ from typing import Protocol
 
 import numpy as np
 from numpy import float32
-from numpy.lib.stride_tricks import sliding_window_view
 
 from bridge.arrays import Array
 from bridge.blas import product
 from bridge.errors import InputError
 from bridge.features.options import FbankOptions, MfccOptions, SpectrumOptions
+from bridge.features.spectrum_loops import NOISE_STARTS, Framing, cut_frames, power_spectra
 
 INT16_SCALE = 32768.0
 
 _EPSILON = float(np.finfo(float32).eps)
 _BLOCK_FRAMES = 128  # few enough to stay in the processor's cache
 _LONGEST_WINDOW = 1 << 16
-# Each frame's dither is a stretch of one fixed noise, and this stride puts nearby frames' stretches far apart.
-_NOISE_STARTS, _NOISE_STRIDE = 1 << 18, 162_013
 
 
 class Spectrum(Protocol):
@@ -41,11 +39,12 @@ class KaldiSpectrum:
 
     def __init__(self, options: FbankOptions | MfccOptions, sample_scale: float = INT16_SCALE) -> None:
         _validate(options)
-        self._options, self._sample_scale = options, float32(sample_scale)
+        self._options = options
         self.rate = round(options.sample_frequency)
         self.shift, self.length = _samples(options, options.frame_shift), _samples(options, options.frame_length)
         self._padded = 1 << (self.length - 1).bit_length() if options.round_to_power_of_two else self.length
-        self._window = _window(options, self.length).astype(float32)
+        preemphasis, window = float32(options.preemphasis_coefficient), _window(options, self.length).astype(float32)
+        self._framing = Framing(self.shift, float32(sample_scale), options.remove_dc_offset, preemphasis, window)
         self._filters = _mel_filters(options, self._padded).astype(float32)
         self._leak = _mirror_leak(self._padded)
         self._cepstra = _cepstra(options).astype(float32) if isinstance(options, MfccOptions) else None
@@ -58,12 +57,11 @@ class KaldiSpectrum:
 
     def compute(self, samples: Array, first_frame: int = 0) -> Array:
         """[frames, dim] float32, of samples between -1 and 1. They begin at that frame of their utterance."""
-        frames = self._frames(samples)
-        features = np.empty((len(frames), self.dim), float32)
-        for start in range(0, len(frames), _BLOCK_FRAMES):
-            features[start : start + _BLOCK_FRAMES] = self._block(
-                frames[start : start + _BLOCK_FRAMES], first_frame + start
-            )
+        samples, count = self._framed(np.ascontiguousarray(samples, float32))
+        features = np.empty((count, self.dim), float32)
+        for start in range(0, count, _BLOCK_FRAMES):
+            block = features[start : start + _BLOCK_FRAMES]
+            block[:] = self._block(samples[start * self.shift :], first_frame + start, len(block))
         if self._options.subtract_mean and len(features):
             features -= features.mean(axis=0, dtype=float).astype(float32)
         return features
@@ -73,35 +71,22 @@ class KaldiSpectrum:
         first_end = self.length if self._options.snip_edges else self.shift // 2 - self.length // 2 + self.length
         return np.asarray(np.maximum((samples - first_end) // self.shift + 1, 0))
 
-    def _frames(self, samples: Array) -> Array:
-        """[frames, length]: a view of the samples, which are mirrored at the edges unless those are snipped."""
+    def _framed(self, samples: Array) -> tuple[Array, int]:
+        """The samples from the first frame's on, mirrored at the edges unless those are snipped; and the frames."""
         length, shift = self.length, self.shift
-        snips = self._options.snip_edges
-        count = (len(samples) - length) // shift + 1 if snips else (len(samples) + shift // 2) // shift
-        if count <= 0:
-            return np.empty((0, length), float32)
-        if not snips:
-            samples = np.pad(samples, length, mode="symmetric")[length + shift // 2 - length // 2 :]
-        return sliding_window_view(samples, length)[::shift][:count]
+        if self._options.snip_edges:
+            return samples, max((len(samples) - length) // shift + 1, 0)
+        if not (count := (len(samples) + shift // 2) // shift):
+            return samples, 0
+        return np.pad(samples, length, mode="symmetric")[length + shift // 2 - length // 2 :], count
 
-    def _block(self, frames: Array, first: int) -> Array:
+    def _block(self, samples: Array, first: int, count: int) -> Array:
         options = self._options
-        signal = frames * self._sample_scale
-        if options.dither:
-            signal += self._noise[np.arange(first, first + len(frames)) * _NOISE_STRIDE % _NOISE_STARTS]
-        if options.remove_dc_offset:
-            signal -= signal.mean(axis=1, keepdims=True)
-        padded = np.zeros((len(frames), self._padded), float32)
-        windowed = padded[:, : self.length]
-        np.multiply(signal[:, :-1], float32(-options.preemphasis_coefficient), out=windowed[:, 1:])
-        windowed[:, 0] = signal[:, 0] * float32(-options.preemphasis_coefficient)
-        windowed += signal
-        windowed *= self._window
+        signal, windowed = np.empty((count, self.length), float32), np.empty((count, self._padded), float32)
+        cut_frames(samples, self._framing, self._noise if options.dither else None, first, signal, windowed)
         # With this norm numpy stays in float32, and is twice as fast. Its scale is undone after the filters.
-        bins = np.fft.rfft(padded, norm="forward")
-        bins += self._leak * (bins - bins[:, ::-1].conj())
-        parts = np.square(bins.view(float32))
-        power = parts[:, 0::2] + parts[:, 1::2]
+        bins = np.fft.rfft(windowed, norm="forward")
+        power_spectra(bins, self._leak, power := np.empty(bins.shape, float32))
         if isinstance(options, FbankOptions) and not options.use_power:
             features = product(np.sqrt(power), self._filters) * float32(self._padded)
         else:
@@ -120,8 +105,8 @@ class KaldiSpectrum:
     @functools.cached_property
     def _noise(self) -> Array:
         # RandomState's numbers stay the same in every release of numpy.
-        noise = np.random.RandomState(0).standard_normal(_NOISE_STARTS + self.length) * self._options.dither
-        return sliding_window_view(noise.astype(float32), self.length)
+        noise = np.random.RandomState(0).standard_normal(NOISE_STARTS + self.length) * self._options.dither
+        return noise.astype(float32)
 
 
 def triangles(edges: Array, positions: Array) -> Array:

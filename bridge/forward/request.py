@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from typing import get_args
+from typing import NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,6 +48,14 @@ def _floats(values: object, subject: str) -> Matrix:
             return np.asarray(values, np.float32)
     except (TypeError, ValueError) as error:
         raise InputError(f"{subject} are not an array of numbers: {str(error)[:100]}") from None
+
+
+class NetworkInput(NamedTuple):
+    """A live stream's next frames, and its newest i-vector as [1, I]."""
+
+    frames: Matrix
+    ivector: Matrix | None
+    is_last: bool
 
 
 @dataclass(frozen=True, eq=False)

@@ -46,10 +46,10 @@ class WordAligner:
         (aligner := copy.copy(self)).lexicon = ChainMap(dict(pronunciations), self.lexicon)
         return aligner
 
-    def is_silence(self, alignment: Array, silences: Sequence[int] = ()) -> Array:
-        """For each frame, whether it is in one of those phones; by default, in one that belongs to no word."""
+    def is_silence(self, alignment: Array) -> Array:
+        """For each frame, whether it is in a phone that belongs to no word."""
         phones, bounds = self.phones(alignment)
-        return np.repeat([True, *(phone in (silences or self.silences) for phone in phones)], np.diff([0, *bounds]))
+        return np.repeat([True, *(phone in self.silences for phone in phones)], np.diff([0, *bounds]))
 
     def spans(self, words: Sequence[int], alignment: Array) -> list[Span]:
         """Each word's first frame, and the frame after its last.

@@ -80,6 +80,10 @@ class Chunking:
     looped: bool
 
 
+MOST_STEPS = 16
+"""How many steps the graph of a `StreamLayout` takes in one run."""
+
+
 @dataclass(frozen=True)
 class StreamLayout:
     """How to call the graph that carries an nnet3 network's state. Only the cache holds one."""

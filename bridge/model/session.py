@@ -67,6 +67,7 @@ class DeviceView(NamedTuple):
 
 
 Feed = Mapping[str, NDArray[Any] | OnDevice | DeviceView]
+Results = Mapping[str, NDArray[Any] | OnDevice]
 
 
 def cuda_version() -> int:
@@ -109,41 +110,51 @@ class Session:
         with _failures():
             return list(self._session.run(outputs, feed))
 
-    def run_on_device(self, outputs: Sequence[str], feed: Feed) -> list[OnDevice]:
-        """The named outputs, left where they were computed."""
-        with _failures():
-            binding = self._bind(feed)
-            for name in outputs:
-                binding.bind_output(name, *_place(self.device))
-            self._session.run_with_iobinding(binding)
-            return [OnDevice(value, binding) for value in binding.get_outputs()]
+    def bind(self, results: Results, feed: Feed) -> "Binding":
+        """Tie some outputs and inputs to their memory, for any number of runs."""
+        return Binding(self._session, self.device).update(results, feed)
 
-    def run_into(self, results: Mapping[str, NDArray[Any] | OnDevice], feed: Feed, *, shrink: bool = False) -> None:
-        """Have outputs written straight into `results`, which must have their shapes and types.
 
-        With `shrink`, the GPU's arena then gives back whatever no session is using.
-        """
+class Binding:
+    """Where a session's inputs lie, and where its outputs are to be written. One thread at a time may use it."""
+
+    def __init__(self, session: Any, device: Device) -> None:
+        self._session, self._device, self._binding = session, device, session.io_binding()
+
+    def update(self, results: Results, feed: Feed) -> Self:
+        """Bind more, or bind again. `results` must have their outputs' shapes and types, and outlive the run."""
+        binding = self._binding
         with _failures():
-            binding, options = self._bind(feed), onnxruntime.RunOptions() if shrink else None
+            for name, x in feed.items():
+                if isinstance(x, DeviceView):
+                    address = x.whole.value.data_ptr() + x.offset
+                    binding.bind_input(name, *_place(self._device), x.dtype.type, x.shape, address)
+                else:
+                    # bind_cpu_input refuses an input that has a default.
+                    value = x.value if isinstance(x, OnDevice) else onnxruntime.OrtValue.ortvalue_from_numpy(x)
+                    binding.bind_ortvalue_input(name, value)
             for name, result in results.items():
                 if isinstance(result, OnDevice):
                     binding.bind_ortvalue_output(name, result.value)
                 else:
                     binding.bind_output(name, "cpu", 0, result.dtype.type, result.shape, result.ctypes.data)
-            if options:
-                options.add_run_config_entry("memory.enable_memory_arena_shrinkage", f"gpu:{self.device.gpu}")
-            self._session.run_with_iobinding(binding, options)
+        return self
 
-    def _bind(self, feed: Feed) -> Any:
-        binding = self._session.io_binding()
-        for name, x in feed.items():
-            if isinstance(x, DeviceView):
-                address = x.whole.value.data_ptr() + x.offset
-                binding.bind_input(name, *_place(self.device), x.dtype.type, x.shape, address)
-            else:
-                # bind_cpu_input refuses an input that has a default.
-                binding.bind_ortvalue_input(name, (x if isinstance(x, OnDevice) else OnDevice.copy_of(x, CPU)).value)
-        return binding
+    def run(self, *, shrink: bool = False) -> None:
+        """Write the outputs. With `shrink`, the GPU's arena then gives back whatever no session is using."""
+        with _failures():
+            options = onnxruntime.RunOptions() if shrink else None
+            if options:
+                options.add_run_config_entry("memory.enable_memory_arena_shrinkage", f"gpu:{self._device.gpu}")
+            self._session.run_with_iobinding(self._binding, options)
+
+    def run_on_device(self, outputs: Sequence[str]) -> list[OnDevice]:
+        """The named outputs, in memory that onnxruntime allocates on the device."""
+        with _failures():
+            for name in outputs:
+                self._binding.bind_output(name, *_place(self._device))
+            self.run()
+            return [OnDevice(value, self._binding) for value in self._binding.get_outputs()]
 
 
 def _place(device: Device) -> tuple[str, int]:

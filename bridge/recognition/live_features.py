@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from bridge.arrays import Array
-from bridge.features.ivector import LiveIvectors
-from bridge.features.pauses import SILENT_POWER, frame_powers, quiet_ceiling
+from bridge.features.live_ivectors import LiveIvectors
+from bridge.features.pauses import LOUDEST_QUIET, SILENT_POWER, frame_powers, quiet_ceiling
+from bridge.forward.request import NetworkInput
 from bridge.frames.context import ContextWindow
 from bridge.system.feature_pipeline import FeaturePipeline
 
@@ -17,20 +18,14 @@ from bridge.system.feature_pipeline import FeaturePipeline
 _FIRST_MEAN_SECONDS = 1.0
 # A pause is left out once it has been quiet for this long.
 _QUIET_SECONDS = 1.2
+# The network is no faster for more steps at a time than this.
+_MOST_STEPS_AT_ONCE = 8
 
 
 class LeftOut(NamedTuple):
     """Silence that the network is spared."""
 
     seconds: float
-
-
-class InputStep(NamedTuple):
-    """The network's next frames, and the newest i-vector."""
-
-    frames: Array
-    ivector: Array | None
-    is_last: bool
 
 
 class LiveFeatures:
@@ -42,7 +37,7 @@ class LiveFeatures:
         self._normalisers, self._pauses = pipeline.normalisers(), pipeline.pause_finder()
         self.ivectors = LiveIvectors(pipeline.extractor) if pipeline.extractor else None
         self._step = step_frames * self._spectrum.shift
-        self._lookahead, self._has_sound, self._has_begun = lookahead, False, False
+        self._step_frames, self._lookahead, self._has_sound, self._has_begun = step_frames, lookahead, False, False
         self._powers: deque[Array] = deque(maxlen=math.ceil(_QUIET_SECONDS * self._spectrum.rate / self._step))
         self.is_idle = False
         """Whether the search hears only silence, so that more of the same may be left out."""
@@ -63,15 +58,23 @@ class LiveFeatures:
         self.skipped_seconds = 0.0
         """The silence that has been left out since the start or the restart."""
 
-    def push(self, samples: Array, *, is_last: bool) -> Iterator[InputStep | LeftOut]:
-        """The steps that `samples` complete. Each is computed only when the one before has been used."""
+    def push(self, samples: Array, *, is_last: bool) -> Iterator[list[NetworkInput] | LeftOut]:
+        """The steps that `samples` complete, some at a time. Each list must be searched before the next is asked for.
+
+        A list ends wherever the next step depends on what the search has heard, so the grouping changes nothing.
+        """
         self._waiting = np.concatenate([self._waiting, samples])
         if not self._has_begun:
             if not (yield from self._skip_opening(is_last)):
                 return
             self._next_step += max(self._least_first - self._next_step, 0) // self._step * self._step
+        steps: list[NetworkInput] = []
         while len(self._waiting) >= (size := self._next_step):
-            if self.is_idle and self._is_quiet(size):
+            is_quiet, adapts = self._is_quiet(size), bool(self.ivectors and self.ivectors.is_due(self._step_frames))
+            if steps and (is_quiet or adapts or len(steps) == _MOST_STEPS_AT_ONCE):
+                yield steps
+                steps = []
+            if is_quiet and self.is_idle:
                 if len(self._waiting) < 2 * size:  # the step before a sound is kept, since the sound may begin in it
                     break
                 if self._is_quiet(2 * size):
@@ -80,16 +83,18 @@ class LiveFeatures:
             step, self._waiting = self._waiting[:size], self._waiting[size:]
             self._has_begun, self._next_step = True, self._step
             self._powers.append(frame_powers(step[-self._step :], self._spectrum.shift))
-            yield self._compute(step, is_last=False)
+            steps.append(self._compute(step, adapts=adapts, is_last=False))
+        if steps:
+            yield steps
         if is_last:
             self._has_begun |= bool(len(self._waiting))
-            yield self._compute(self._waiting, is_last=True)
+            yield [self._compute(self._waiting, adapts=True, is_last=True)]
 
     def _is_quiet(self, samples: int) -> bool:
         """Whether that many of the waiting samples, and the last second's, are one steady and faint noise."""
-        if len(self._powers) != self._powers.maxlen:
+        if len(self._powers) != self._powers.maxlen or (recent := np.concatenate(self._powers)).max() > LOUDEST_QUIET:
             return False
-        recent, ahead = np.concatenate(self._powers), frame_powers(self._waiting[:samples], self._spectrum.shift)
+        ahead = frame_powers(self._waiting[:samples], self._spectrum.shift)
         return bool(max(recent.max(), ahead.max()) <= quiet_ceiling(float(np.median(recent))))
 
     def _skip_opening(self, is_last: bool) -> Generator[LeftOut, None, bool]:
@@ -118,18 +123,21 @@ class LiveFeatures:
         self.skipped_seconds += samples / self._spectrum.rate
         return LeftOut(samples / self._spectrum.rate)
 
-    def _compute(self, samples: Array, *, is_last: bool) -> InputStep:
+    def _compute(self, samples: Array, *, adapts: bool, is_last: bool) -> NetworkInput:
         shift, spectrum = self._spectrum.shift, self._spectrum
         window, new = self._samples.push(samples, is_last=is_last)
-        first, whole = new.start // shift, len(window) // shift * shift
-        is_sound = np.append(window[:whole].reshape(-1, shift).var(axis=1) > SILENT_POWER, True)
-        if not (is_sound.all() or spectrum.has_dither):
+        first = new.start // shift
+        is_sound = _are_sound(window, shift) if self._pauses or not spectrum.has_dither else np.empty(0, bool)
+        if not (spectrum.has_dither or is_sound.all()):
             # A network never saw digital silence, and hears words in it. So that gets the faintest noise.
             noise = self._noise.standard_normal(len(window)).astype(np.float32) / 32768
             window = window + noise * ~is_sound.repeat(shift)[: len(window)]
         features = spectrum.compute(window, self._frames - first)[first : None if is_last else new.stop // shift]
         self._frames += len(features)
-        ivector = self.ivectors.push(features, is_last=is_last) if self.ivectors else None
+        if self.ivectors:
+            self.ivectors.push(features)
+            if adapts:
+                self.ivectors.update(is_last=is_last)
         if self._pauses:
             speech = self._pauses.push(window[new.start :], len(features), is_last=is_last)
             speech.counts[len(speech.counts) - len(features) :] &= is_sound[first : first + len(features)]
@@ -138,4 +146,9 @@ class LiveFeatures:
         if self._context:
             window, new = self._frame_window.push(features, is_last=is_last)
             features = self._context.apply(window)[new]
-        return InputStep(features, ivector, is_last)
+        return NetworkInput(features, self.ivectors.ivector if self.ivectors else None, is_last)
+
+
+def _are_sound(samples: Array, shift: int) -> Array:
+    """For each `shift` samples, whether they are more than digital silence. A last, shorter stretch counts as sound."""
+    return np.append(samples[: len(samples) // shift * shift].reshape(-1, shift).var(axis=1) > SILENT_POWER, True)

@@ -3,15 +3,14 @@
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from bridge.arrays import Array
 from bridge.features.ivector import SILENCE_WEIGHT
 from bridge.forward.profile import Profile
 from bridge.recognition.listening import Pending, lattice_result
-from bridge.recognition.live_features import InputStep, LeftOut, LiveFeatures
+from bridge.recognition.live_features import LeftOut, LiveFeatures
 from bridge.recognition.result import Result, Stretch, Timeline, path_so_far
-from bridge.search.beam_search import BestPath
+from bridge.recognition.silences import Silences
+from bridge.search.best_path import BestPath
 from bridge.system.graphs import WordGraph
 from bridge.system.system import System
 from bridge.transcripts.transcript import Word
@@ -35,6 +34,7 @@ class StepListener:
         """The audio so far in which the search was following speech, not a pause."""
         self._seconds = self._left_out = self._last_end = 0.0
         self._path: BestPath | None = None
+        self._partial: tuple[Word, ...] | None = None
         self._greedy_path: list[int] = []
         self._restart()
         self._foresight = self._live.decoder.graphs.foresight(graph)
@@ -55,6 +55,7 @@ class StepListener:
         """From now on, end utterances by the model's rules with these changes."""
         rules, longest = self._live.endpoints, self._graph.longest_phrase
         self._endpoints = (rules.for_phrases(longest) if longest else rules).with_options(options)
+        self._silences = Silences(self._live.decoder, self._graph.words.aligner, self._endpoints.silence_phones)
 
     def set_graph(self, graph: WordGraph) -> Result:
         """End the utterance with the frames that have been searched, and search `graph` from there on."""
@@ -66,14 +67,12 @@ class StepListener:
 
     def push(self, samples: Array, seconds: float) -> Iterator[Pending | None]:
         self._seconds = seconds
-        for step in self._features.push(samples, is_last=False):
-            yield self._advance(step)
+        yield from self._hear(samples, is_last=False)
 
     def end(self, samples: Array, seconds: float) -> Iterator[Pending | None]:
         self._seconds = seconds
         if seconds > self._origin:
-            for step in self._features.push(samples, is_last=True):
-                yield self._advance(step)
+            yield from self._hear(samples, is_last=True)
         with self._live.searching:
             last = self._end_utterance(is_last=True)
         if seconds > self._origin:
@@ -87,7 +86,10 @@ class StepListener:
     def partial(self) -> tuple[Word, ...]:
         if not (path := self._path):
             return ()
-        return path_so_far(path.words.tolist(), path.alignment, self._graph.words, self._timeline(self._seconds))
+        if self._partial is None:
+            timeline = self._timeline(self._seconds)
+            self._partial = path_so_far(path.words.tolist(), path.alignment, self._graph.words, timeline)
+        return self._partial
 
     def close(self) -> None:
         """The search's memory goes back now, since the exception that ends a stream can keep this object for long."""
@@ -99,47 +101,49 @@ class StepListener:
         self._network: NetworkStream | None = None
         self._origin, self._first_frame, self._weighted_frames = self._seconds, 0, 0
 
-    def _advance(self, step: InputStep | LeftOut) -> Pending | None:
-        search, frame_seconds = self._search, self._frame_seconds
-        if isinstance(step, LeftOut):
-            self._left_out += step.seconds
-            silence = self._left_out + search.frames * frame_seconds
-            return self._end_utterance() if self._endpoints.is_reached(silence, silence, search.relative_cost) else None
-        self._network = self._network or self._live.network.start(self._profile)
-        scores = self._network.push(step.frames, step.ivector, is_last=step.is_last)
-        with self._live.searching:
-            for block in scores:
-                search.advance(block)
-                self._greedy_path += [] if self._live.decoder.blank is None else block.argmax(axis=1).tolist()
-            if step.is_last or not (scores and search.frames):
-                return None
-            if not search.has_tokens:
-                return self._end_utterance()
-            self._path = search.best_path(use_finals=False)
-            is_silent, searched = self._is_silence(self._path.alignment), sum(map(len, scores))
-            self.speech_seconds += searched * frame_seconds * (not is_silent[-searched:].all())
-            trailing = int(np.append(is_silent[::-1], False).argmin()) * frame_seconds
-            self._features.is_idle = is_idle = bool(is_silent.all())
-            seconds = search.frames * frame_seconds + self._left_out * is_idle
-            has_ended = self._endpoints.is_reached(seconds, seconds if is_idle else trailing, search.relative_cost)
-            # The model was trained with the pauses within an utterance, so only those between two are left out.
-            unsettled = 0 if has_ended else round(_UNSETTLED_SECONDS / frame_seconds)
-            self._weigh(search.frames - unsettled, SILENCE_WEIGHT if is_idle else 1)
-            return self._end_utterance() if has_ended else None
+    def _hear(self, samples: Array, *, is_last: bool) -> Iterator[Pending | None]:
+        for steps in self._features.push(samples, is_last=is_last):
+            if isinstance(steps, LeftOut):
+                yield self._pass_over(steps.seconds)
+                continue
+            self._network = self._network or self._live.network.start(self._profile)
+            for step, scores in zip(steps, self._network.push(steps), strict=True):
+                with self._live.searching:
+                    pending = self._advance(scores, is_last=step.is_last)
+                yield pending
 
-    def _is_silence(self, alignment: Array) -> Array:
-        """For each frame of a path, whether it is a CTC model's blank, or else in a phone of silence."""
-        decoder, aligner = self._live.decoder, self._graph.words.aligner
-        if decoder.blank is None and aligner:
-            return aligner.is_silence(alignment, self._endpoints.silence_phones)
-        if decoder.blank is None:
-            return np.isin(decoder.transitions.phones[alignment], self._endpoints.silence_phones)
-        return np.asarray(decoder.transitions.pdfs[alignment] == decoder.blank)
+    def _pass_over(self, seconds: float) -> Pending | None:
+        self._left_out += seconds
+        silence = self._left_out + self._search.frames * self._frame_seconds
+        return (
+            self._end_utterance() if self._endpoints.is_reached(silence, silence, self._search.relative_cost) else None
+        )
+
+    def _advance(self, scores: list[Array], *, is_last: bool) -> Pending | None:
+        search, frame_seconds = self._search, self._frame_seconds
+        for block in scores:
+            search.advance(block)
+            self._greedy_path += [] if self._live.decoder.blank is None else block.argmax(axis=1).tolist()
+        if is_last or not (scores and search.frames):
+            return None
+        if not search.has_tokens:
+            return self._end_utterance()
+        self._path, self._partial = search.best_path(use_finals=False), None
+        trailing, searched = self._silences.at_end(self._path.alignment), sum(map(len, scores))
+        self.speech_seconds += searched * frame_seconds * (trailing < searched)
+        self._features.is_idle = is_idle = trailing == search.frames
+        seconds = search.frames * frame_seconds + self._left_out * is_idle
+        silence = seconds if is_idle else trailing * frame_seconds
+        has_ended = self._endpoints.is_reached(seconds, silence, search.relative_cost)
+        # The model was trained with the pauses within an utterance, so only those between two are left out.
+        unsettled = 0 if has_ended else round(_UNSETTLED_SECONDS / frame_seconds)
+        self._weigh(search.frames - unsettled, SILENCE_WEIGHT if is_idle else 1)
+        return self._end_utterance() if has_ended else None
 
     def _weigh(self, end: int, weight: float) -> None:
         """Tell the i-vectors what the utterance's frames up to `end` count for, of those that have no weight yet."""
         if self._features.ivectors and (count := min(end, self._first_frame + end - self._weighted_frames)) > 0:
-            self._features.ivectors.settle(np.full(count * self._live.network.subsampling, weight))
+            self._features.ivectors.settle(count * self._live.network.subsampling, weight)
             self._weighted_frames += count
 
     def _timeline(self, end: float) -> Timeline:

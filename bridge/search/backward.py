@@ -1,4 +1,4 @@
-"""The backward passes over the trellis: pruning to the lattice beam, and tracing the best path."""
+"""The backward pass over the trellis, which prunes it to the lattice beam."""
 
 from typing import Any, NamedTuple, Self
 
@@ -7,7 +7,7 @@ from numpy import float32
 
 from bridge.arrays import Array
 from bridge.compiled.bitset import empty_bitset, pop_next, set_bit
-from bridge.compiled.kernels import inline, kernel, signed, unsigned
+from bridge.compiled.kernels import inline, kernel, unsigned
 from bridge.search.trellis import ORIGIN, Trellis
 
 
@@ -49,7 +49,7 @@ def prune(trellis: Trellis, survivors: Survivors, end_costs: Array, beam: float3
 
 
 @inline
-def _arrival_cost(trellis: Trellis, link: Any) -> Any:
+def arrival_cost(trellis: Trellis, link: Any) -> Any:
     """The cost at a link's target by way of it, rounded as in the forward pass: a best link's is its token's."""
     return trellis.costs[link.source] + link.cost
 
@@ -62,7 +62,7 @@ def _pass_back(trellis: Trellis, survivors: Survivors, start: int, end: int, bea
         link = trellis.links[unsigned(index)]
         if extra_costs[link.target] > beam:
             continue
-        extra_cost = extra_costs[link.target] + (_arrival_cost(trellis, link) - trellis.costs[link.target])
+        extra_cost = extra_costs[link.target] + (arrival_cost(trellis, link) - trellis.costs[link.target])
         if extra_cost <= beam:
             set_bit(survivors.links, index)
             has_changed |= extra_cost < extra_costs[link.source]
@@ -91,26 +91,3 @@ def _close_gaps(trellis: Trellis, survivors: Survivors, beam: float32, first: in
             this.first_epsilon += index < first_epsilon
             index, link_end = pop_next(survivors.links, index, following.first_link), link_end + 1
         start, following.first_token, following.first_link = following.first_token, token_end, link_end
-
-
-@kernel
-def trace_back(trellis: Trellis, frame: int, token: int, path: Array, known: Array) -> tuple[int, int]:
-    """Fill `path` with the best links from a frame's `token` back to the start, or to where it joins an earlier path.
-
-    `known` has the state in which that path entered each frame. Returns how many links, or -1 for too many, and the
-    frame at which the paths join, or 0.
-    """
-    for length in range(len(path)):
-        # Of equal links the earliest is taken, since a later one may close a cycle of epsilons.
-        for index in range(trellis.frames[frame].first_link, trellis.frames[frame + 1].first_link):
-            link = trellis.links[unsigned(index)]
-            if link.target == token and _arrival_cost(trellis, link) <= trellis.costs[token]:
-                path[length], token = index, signed(link.source)
-                break
-        if token == ORIGIN:
-            return length, 0
-        if token < trellis.frames[frame].first_token:
-            if frame < len(known) and known[frame] == trellis.states[trellis.links[path[length]].target]:
-                return length, frame
-            frame -= 1
-    return -1, 0

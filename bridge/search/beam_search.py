@@ -1,18 +1,17 @@
 """The search of one utterance at a time."""
 
-from dataclasses import dataclass
-
 import numpy as np
 from numpy import float32
 
 from bridge.allocator import release_free_memory
 from bridge.arrays import Array
 from bridge.errors import InputError
-from bridge.graph.layout import LABELS, LOWEST_COST, UNREACHABLE, Graph
+from bridge.graph.layout import LOWEST_COST, UNREACHABLE, Graph
 from bridge.graph.lookahead import LookaheadGraph
 from bridge.kaldi.transition_model import TransitionModel
 from bridge.lattice.lattice import Lattice
-from bridge.search.backward import Survivors, prune, trace_back
+from bridge.search.backward import Survivors, prune
+from bridge.search.best_path import BestPath, PathTracer
 from bridge.search.composed_graph import ComposedGraph
 from bridge.search.foresight import PhoneLoop, narrowed
 from bridge.search.forward import Beams, Scores, Stop, Workspace, advance
@@ -26,19 +25,6 @@ _LEAST_ROOM, _PREFERRED_MOST_ROOM = 1 << 18, 1 << 20
 _PREFERRED_INTERVAL, _LEAST_INTERVAL = 32, 8
 # A trellis of this size serves the next utterance too. A larger one makes way for the lattice.
 _KEPT_LINKS, _KEPT_FRAMES = 2 * _PREFERRED_MOST_ROOM, 10_000
-_STEP = np.dtype([("labels", LABELS), ("weight", "f4"), ("cost", "f4")])
-
-
-@dataclass(frozen=True)
-class BestPath:
-    """The best path through the frames so far."""
-
-    words: Array
-    alignment: Array
-    """A transition-id for each frame."""
-    graph_cost: float
-    acoustic_cost: float
-    """With the acoustic scale."""
 
 
 class BeamSearch:
@@ -53,8 +39,6 @@ class BeamSearch:
     _trellis: Trellis
     _survivors: Survivors
     _work: Workspace
-    _path: Array
-    _entered: Array
 
     def __init__(self, transitions: TransitionModel, options: SearchOptions, *, low_memory: bool = False) -> None:
         """With `low_memory`, prune more often and cache fewer composed states, as suits a server's many streams."""
@@ -77,7 +61,7 @@ class BeamSearch:
         self._graph = self._composed.start(graph) if isinstance(graph, LookaheadGraph) else graph
         self._frames_made = self._links_kept = self._links_after_full_pruning = 0
         self._pruned_at = (0, 0)
-        self._forget_path()
+        self._tracer = PathTracer()
         self._work.slots.fill(0)
         self.advance(np.empty((0, self._pdf_count), float32))
 
@@ -123,7 +107,7 @@ class BeamSearch:
                 states = self._trellis.states[self._last_tokens() if self._frames_made else slice(0)]
                 arcs = self._trellis.links["arc"][: self._link_count()]
                 self._graph = self._composed.make_room(self._frames_made, states, arcs)
-                self._forget_path()  # the states have other numbers now
+                self._tracer = PathTracer()  # the states have other numbers now
             self._work.slots.fill(0)
 
     @property
@@ -146,28 +130,10 @@ class BeamSearch:
 
         With `use_finals`, it ends in a final state if any path does.
         """
-        trellis, graph = self._trellis, self._graph
         costs, finals = self._end_costs() if use_finals else (self._last_costs(), None)
         best = int(costs.argmin())
-        token, size = int(trellis.frames[self.frames]["first_token"]) + best, 2 * self._frames_made + 16
-        while True:
-            length, joined = trace_back(trellis, self.frames, token, path := np.empty(size, np.uint32), self._entered)
-            if length >= 0:
-                break
-            if size > self._link_count():
-                raise InputError("the graph has a cycle of epsilon arcs, which a lattice cannot hold")
-            size *= 2
-        new, steps = trellis.links[path[:length][::-1]], np.empty(length, _STEP)
-        steps["labels"], steps["cost"] = graph.labels[new["arc"]], new["cost"]
-        steps["weight"] = graph.arcs["weight"][new["arc"]]
-        kept = np.flatnonzero(self._path["labels"]["transition_id"])[joined - 1] + 1 if joined else 0
-        self._path = np.concatenate([self._path[:kept], steps], dtype=_STEP)
-        entered = trellis.states[new["target"][steps["labels"]["transition_id"] != 0]]
-        self._entered = np.concatenate([self._entered[: joined + 1], entered])
-        labels, weights = self._path["labels"], self._path["weight"].sum(dtype=float)
-        total = self._path["cost"].sum(dtype=float) + trellis.frames["offset"][: self._frames_made].sum(dtype=float)
-        words, alignment = (ids[ids != 0] for ids in (labels["word"], labels["transition_id"]))
-        return BestPath(words, alignment, weights + (0 if finals is None else float(finals[best])), total - weights)
+        token, final = int(self._last_tokens().start) + best, 0.0 if finals is None else float(finals[best])
+        return self._tracer.trace(self._graph, self._trellis, self.frames, token, final)
 
     def finish(self) -> None:
         """End the utterance, which must have tokens: prune it whole, knowing which paths are final."""
@@ -182,10 +148,6 @@ class BeamSearch:
             self._allocate()
             release_free_memory()
         return lattice
-
-    def _forget_path(self) -> None:
-        """Drop the last best path, and the state in which it entered each frame. The next is traced back only to it."""
-        self._path, self._entered = np.empty(0, _STEP), np.zeros(1, np.uint32)
 
     def _allocate(self) -> None:
         self._room = _LEAST_ROOM

@@ -8,7 +8,8 @@ from bridge.graph.lookahead import LookaheadGraph
 from bridge.kaldi.transition_model import TransitionModel
 from bridge.lattice.determinize import determinize
 from bridge.lattice.lattice import Lattice
-from bridge.search.beam_search import BeamSearch, BestPath
+from bridge.search.beam_search import BeamSearch
+from bridge.search.best_path import BestPath
 from bridge.search.foresight import PhoneLoop
 from bridge.search.options import SearchOptions
 

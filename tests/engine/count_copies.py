@@ -10,7 +10,7 @@ from bridge.engine.engine import EngineResources
 from bridge.engine.live_network import live_network
 from bridge.engine.local_model import LocalModel
 from bridge.forward.profile import Profile
-from bridge.forward.request import Options, Utterance
+from bridge.forward.request import NetworkInput, Options, Utterance
 from bridge.model.source import open_source
 
 path, factor, kind = sys.argv[1], int(sys.argv[2]), sys.argv[3]
@@ -25,7 +25,7 @@ with ExitStack() as stack:
         start = totals.batches
         while totals.batches < start + 10:
             if stream:
-                stream.push(features[:1], ivector, is_last=False)
+                stream.push([NetworkInput(features[:1], ivector, False)])
             else:
                 list(model.forward([Utterance("u", features, ivector, d.sample_rate)], options))
         ctypes.CDLL("libcudart.so.13").mock_dump(tag)

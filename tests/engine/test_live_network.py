@@ -12,7 +12,7 @@ from bridge.engine.live_network import live_network
 from bridge.engine.local_model import LocalModel
 from bridge.errors import InputError
 from bridge.forward.profile import Profile
-from bridge.forward.request import Options, Utterance
+from bridge.forward.request import NetworkInput, Options, Utterance
 from bridge.model.source import open_source
 
 from graphs import TRANSITIONS, compile_graph
@@ -33,7 +33,7 @@ from support import (
 )
 
 ZOO = ["nnet3-zoo/" + name + ".raw" for name in ("tdnn", "cnn-tdnnf", "tdnn-attention", "tdnn-lstm", "tdnn-opgru")]
-LENGTHS = [1, 20, 43, 150]
+LENGTHS = [1, 20, 43, 500]
 
 
 @pytest.fixture
@@ -43,12 +43,12 @@ def load():
         yield lambda path, factor=1: LocalModel(engine, stack.enter_context(open_source(Path(path))), Options(factor))
 
 
-def streamed(network, features, packet, ivector_after=lambda frames: None):
-    stream, scores = network.start(Profile()), []
-    for end in range(packet, len(features) + 1, packet):
-        scores += stream.push(features[end - packet : end], ivector_after(end), is_last=False)
-    rest = features[len(features) // packet * packet :]
-    return np.concatenate([*scores, *stream.push(rest, ivector_after(len(features)), is_last=True)])
+def streamed(network, features, packet, ivector_after=lambda frames: None, at_once=1):
+    ends, whole = range(packet, len(features) + 1, packet), len(features) // packet * packet
+    inputs = [NetworkInput(features[end - packet : end], ivector_after(end), False) for end in ends]
+    inputs.append(NetworkInput(features[whole:], ivector_after(len(features)), True))
+    stream, groups = network.start(Profile()), (inputs[at : at + at_once] for at in range(0, len(inputs), at_once))
+    return np.concatenate([block for group in groups for scores in stream.push(group) for block in scores])
 
 
 def assert_streams_as_kaldi_computes(model, path, factor):
@@ -59,7 +59,7 @@ def assert_streams_as_kaldi_computes(model, path, factor):
         ivector = random_table([1], description.ivector_dim)["u000"]
         options.append(f"--ivectors={write_table('ark:i', dict.fromkeys(table, ivector[0]))}")
     theirs = outputs("nnet3-compute", *options, path, write_table("ark:f", table))
-    for packet in (1, 50):
+    for packet in (1, 50, 500):
         assert_same({key: streamed(network, x, packet, lambda _: ivector) for key, x in table.items()}, theirs)
 
 
@@ -108,7 +108,7 @@ def test_streams_keep_their_own_states_and_leave_none_behind(load):
     streams = {key: network.start(Profile()) for key in table}
 
     def push(key, rows, is_last):
-        return streams[key].push(table[key][rows], ivector, is_last=is_last)
+        return streams[key].push([NetworkInput(table[key][rows], ivector, is_last)])[0]
 
     with ThreadPoolExecutor(8) as pool:
         halves = [list(pool.map(push, table, [rows] * 70, [bool(rows.start)] * 70)) for rows in np.s_[:50, 50:]]
@@ -142,8 +142,9 @@ def test_changing_ivectors_give_the_scores_of_kaldis_looped_decoder(load):
     ).stdout
     theirs = [-float(line.split(",")[1]) for line in lattice.splitlines() if "," in line]
     network = live_network(load("mdl", 3), Options(3), 3)
-    ours = streamed(network, features["u000"], 1, lambda frames: ivectors["u000"][min(frames, 129)][None])
-    assert_same({"u": ours[:, TRANSITIONS.pdfs[1]]}, {"u": np.array(theirs)})
+    for at_once in (1, 80):
+        ours = streamed(network, features["u000"], 1, lambda frames: ivectors["u000"][min(frames, 129)][None], at_once)
+        assert_same({"u": ours[:, TRANSITIONS.pdfs[1]]}, {"u": np.array(theirs)})
 
 
 def feed_forward(kind):

@@ -14,6 +14,7 @@ from bridge.dropin.online2.options import Online2Options, prefixed_words
 from bridge.engine.live_network import CarriedNetwork
 from bridge.errors import InputError
 from bridge.forward.profile import Profile
+from bridge.forward.request import NetworkInput
 from bridge.kaldi.options import StandardOptions, option, parse_arguments
 from bridge.search.beam_search import BeamSearch
 from bridge.system.endpoints import Endpoints
@@ -87,7 +88,7 @@ class Feedback:
                 continue
             counted = weights.repeat(factor)[:end] if self.weighting else np.ones(end)
             ivector = ivectors.reweigh(counted) if ivectors else None
-            for block in stream.push(inputs[given:count], ivector, is_last=chunk == len(ready)):
+            for block in stream.push([NetworkInput(inputs[given:count], ivector, chunk == len(ready))])[0]:
                 search.advance(block)
             if not search.has_tokens:
                 break
