@@ -33,6 +33,7 @@ class ReadAhead(Generic[T]):
         self._held: deque[T] = deque()
         self._changed = threading.Condition()
         self._dropped = self._held_size = self._replays = 0
+        self._wanted: float = 0
         self._has_ended = self._is_closed = False
         self._failure: BaseException | None = None
         threading.Thread(target=self._read, args=(items,), name="read-ahead", daemon=True).start()
@@ -45,10 +46,24 @@ class ReadAhead(Generic[T]):
                 raise self._failure
             return self._held[0] if self._held else None
 
-    def wait(self, seconds: float) -> bool:
-        """Whether `oldest` is ready to answer within that time."""
+    def take(self, size: float, seconds: float) -> list[T]:
+        """Wait until the items are of that `size`, for at most that long, and take them all."""
         with self._changed:
-            return bool(self._changed.wait_for(lambda: self._held or self._has_ended, seconds))
+            self._wanted = min(size, self._max_size)
+            self._changed.wait_for(lambda: (self._held and self._held_size >= self._wanted) or self._has_ended, seconds)
+            items, self._wanted = list(self._held), 0
+            if self.is_exhausted and self._failure:
+                raise self._failure
+            if not self._has_room():
+                self._changed.notify_all()
+            self._held.clear()
+            self._held_size, self._dropped = 0, self._dropped + len(items)
+            return items
+
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether reading has ended, and no item is left."""
+        return self._has_ended and not self._held
 
     def drop_oldest(self) -> None:
         """Drop the oldest item, which makes room to read more."""
@@ -99,7 +114,8 @@ class ReadAhead(Generic[T]):
                     self._held.append(item)
                     self._held_size += self._size(item)
                     del item
-                    self._changed.notify_all()
+                    if self._held_size >= self._wanted:
+                        self._changed.notify_all()
                     self._changed.wait_for(lambda: self._is_closed or self._has_room())
                     if self._is_closed:
                         break

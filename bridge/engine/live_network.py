@@ -1,6 +1,7 @@
 """A network for live streams, whose frames arrive a few at a time. All streams' steps are batched together."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -30,12 +31,17 @@ _MOST_CONTEXT = 200
 class NetworkStream(Protocol):
     """Turns one live stream's frames into scores."""
 
-    def push(self, inputs: Sequence[NetworkInput]) -> list[list[Matrix]]:
-        """For each input, the scores that it completes. Giving several at once is faster, and changes nothing."""
+    def push(self, inputs: Sequence[NetworkInput]) -> Iterator[list[Matrix]]:
+        """For each input, the scores that it completes. They must all be taken before the next push.
+
+        It is faster, with the same result, to give several at once, or to push into other streams before taking any.
+        """
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _Run(Piece):
+    state: StreamState | None = None
+    """Held so that its rows go to no other stream meanwhile."""
     rows: tuple[int, int]
     """Where in its page the state is, and where the next one goes."""
 
@@ -59,8 +65,8 @@ class CarriedNetwork:
         devices = list(self._runners)
         return _CarriedStream(self, self._states.take(self._engine.scheduler.working(devices) or devices), profile)
 
-    def run(self, steps: Sequence[Matrix], state: StreamState, profile: Profile) -> Matrix:
-        """[steps, rows, P]: the scores of a stream's next steps, up to MOST_STEPS of them."""
+    def defer(self, steps: Sequence[Matrix], state: StreamState, profile: Profile) -> Callable[[], Matrix]:
+        """A function that gives the scores of a stream's next steps, up to MOST_STEPS of them."""
         page, frames = state.page, np.concatenate(steps)
 
         def run(device: Device, batch: Sequence[Piece]) -> list[Matrix]:
@@ -68,9 +74,8 @@ class CarriedNetwork:
             self._postprocessor.in_place("live", scores.reshape(-1, scores.shape[2]))
             return list(scores)
 
-        piece = _Run(frames, slice(None), len(steps), len(frames), rows=state.advance())
-        scores = self._engine.scheduler.run_step(piece, Work(run, page, (page.device,), is_live=True), profile)
-        return scores.reshape(len(steps), -1, scores.shape[1])
+        piece = _Run(frames, slice(None), len(steps), len(frames), state=state, rows=state.advance())
+        return self._engine.scheduler.defer(piece, Work(run, page, (page.device,), is_live=True), profile)
 
     def _run(self, runner: Runner, tables: Tables, batch: Sequence[Piece]) -> Matrix:
         rows = np.array([piece.rows for piece in batch if isinstance(piece, _Run)], np.int64)
@@ -93,15 +98,18 @@ class _CarriedStream:
         self._count = 0
         self._ivector: Matrix | None = None
 
-    def push(self, inputs: Sequence[NetworkInput]) -> list[list[Matrix]]:
-        steps = [(number, *step) for number, each in enumerate(inputs) for step in self._steps(*each)]
-        scores: list[list[Matrix]] = [[] for _ in inputs]
-        for start in range(0, len(steps), MOST_STEPS):
-            numbers, frames, counts = zip(*steps[start : start + MOST_STEPS], strict=True)
-            outputs = self._network.run(frames, self._state, self._profile)
-            for number, output, count in zip(numbers, outputs, counts, strict=True):
-                scores[number] += [output[:count]] if count else []
-        return scores
+    def push(self, inputs: Sequence[NetworkInput]) -> Iterator[list[Matrix]]:
+        ready = [list(self._steps(*each)) for each in inputs]
+        frames = [rows for steps in ready for rows, _ in steps]
+        runs = (frames[start : start + MOST_STEPS] for start in range(0, len(frames), MOST_STEPS))
+        deferred = (self._network.defer(run, self._state, self._profile) for run in runs)
+        # Only the first run is noted now, since each needs the state that the one before it leaves.
+        scores = (run() for run in itertools.chain(list(itertools.islice(deferred, 1)), deferred))
+        size = self._network.step_frames // self._network.subsampling
+        outputs = (output for run in scores for output in run.reshape(-1, size, run.shape[1]))
+        return (
+            [output[:count] for (_, count), output in zip(steps, outputs, strict=False) if count] for steps in ready
+        )
 
     def _steps(self, frames: Matrix, ivector: Matrix | None, is_last: bool) -> Iterator[tuple[Matrix, int]]:
         """The graph's input for each step that `frames` complete, and how many rows of its output count at most."""
@@ -138,21 +146,23 @@ class WindowedNetwork:
         """A new stream, whose share of the batches is added to `profile`."""
         return _WindowedStream(self, ContextWindow(*self._context, self._unit), profile)
 
-    def scores(self, frames: Matrix, ivector: Matrix | None = None, profile: Profile | None = None) -> Matrix:
-        """The scores of a window."""
-        return self._model.compute_live(Utterance("live", frames, ivector), self._options, profile or Profile())
+    def defer(
+        self, frames: Matrix, ivector: Matrix | None = None, profile: Profile | None = None
+    ) -> Callable[[], Matrix]:
+        """A function that gives the scores of a window."""
+        return self._model.start_live(Utterance("live", frames, ivector), self._options, profile or Profile())
 
     def _probe_context(self) -> tuple[int, int]:
         """How far a change in a few frames reaches. It is trusted only if a window then gives the whole's scores."""
         unit, dim = self._unit, self._model.description.input_dim
         middle, rng = 2 * _MOST_CONTEXT // unit * unit, np.random.default_rng(0)
         frames = rng.standard_normal((2 * middle, dim), np.float32)
-        whole, changed = self.scores(frames), frames.copy()
+        whole, changed = self.defer(frames)(), frames.copy()
         changed[middle : middle + unit] += 10 * rng.standard_normal((unit, dim), np.float32)
-        reached = np.append(np.flatnonzero((self.scores(changed) != whole).any(axis=1)) * unit, middle)
+        reached = np.append(np.flatnonzero((self.defer(changed)() != whole).any(axis=1)) * unit, middle)
         left, right = (int(reach) + 2 * unit for reach in (reached.max() - middle, middle - reached.min()))
         if max(left, right) <= _MOST_CONTEXT:
-            window = self.scores(frames[middle - left : middle + unit + right])
+            window = self.defer(frames[middle - left : middle + unit + right])()
             if agree(window[left // unit], whole[middle // unit]):
                 return left, right
         raise InputError(f"its output depends on frames over {_MOST_CONTEXT} away, or on where they are")
@@ -162,17 +172,15 @@ class _WindowedStream:
     def __init__(self, network: WindowedNetwork, window: ContextWindow, profile: Profile) -> None:
         self._network, self._window, self._profile = network, window, profile
 
-    def push(self, inputs: Sequence[NetworkInput]) -> list[list[Matrix]]:
-        return [self._scores(*each) for each in inputs]
+    def push(self, inputs: Sequence[NetworkInput]) -> Iterator[list[Matrix]]:
+        factor, windows = self._network.subsampling, [self._defer(*each) for each in inputs]
+        return ([scores()[new.start // factor : -(-new.stop // factor)]] if scores else [] for scores, new in windows)
 
-    def _scores(self, frames: Matrix, ivector: Matrix | None, is_last: bool) -> list[Matrix]:
+    def _defer(
+        self, frames: Matrix, ivector: Matrix | None, is_last: bool
+    ) -> tuple[Callable[[], Matrix] | None, slice]:
         rows, new = self._window.push(frames, is_last=is_last)
-        if new.start >= new.stop:
-            return []
-        subsampling = self._network.subsampling
-        return [
-            self._network.scores(rows, ivector, self._profile)[new.start // subsampling : -(-new.stop // subsampling)]
-        ]
+        return self._network.defer(rows, ivector, self._profile) if new.start < new.stop else None, new
 
 
 def live_network(model: Forwarder, options: Options, subsampling: int) -> CarriedNetwork | WindowedNetwork:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -105,12 +105,17 @@ class LocalModel(Forwarder):
                 yield Output(key, (postprocessor.rows(frames), columns), blocks)
                 deque(blocks, maxlen=0)
 
-    def compute_live(self, utterance: Utterance, options: Options, profile: Profile) -> Matrix:
-        """The whole output for a few frames of a live stream, which go before other work."""
+    def start_live(self, utterance: Utterance, options: Options, profile: Profile) -> Callable[[], Matrix]:
+        """Queue a few frames of a live stream, ahead of other work. The result waits for their whole output."""
         network, step = self._network(options)
         postprocessor = Postprocessor.plan(options, network.description, use_device=network.is_bound)
-        parts = [part.result() for part in self._queue(utterance, network, step, postprocessor, profile, is_live=True)]
-        return np.concatenate(list(postprocessor.apply(utterance.key, parts, sum(map(len, parts)))))
+        queued = list(self._queue(utterance, network, step, postprocessor, profile, is_live=True))
+
+        def output() -> Matrix:
+            parts = [part.result() for part in queued]
+            return np.concatenate(list(postprocessor.apply(utterance.key, parts, sum(map(len, parts)))))
+
+        return output
 
     def _queue(
         self,

@@ -1,8 +1,10 @@
 """The queues for an engine's devices. A batch forms whenever a device has room, from whatever is waiting."""
 
+import functools
 import threading
 import time
-from collections import defaultdict, deque
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, field
@@ -18,9 +20,6 @@ from bridge.model.device import CPU, Device
 
 # Planning looks no further into the queue, so that its cost does not grow with the queue.
 _HORIZON = 512
-# A live step is so short that reading the weights takes longer than the arithmetic. So where there are many streams,
-# one waits a moment for company.
-_LIVE_COMPANY, _LIVE_WAIT_SECONDS = 8, 0.03
 # On a GPU, a piece may lack memory only because another batch had it, or had left the arena in fragments.
 _GPU_ATTEMPTS = 3
 
@@ -48,6 +47,10 @@ class _Task:
         """False if it has been cancelled. One that was put back has started already."""
         return self.future.running() or self.future.set_running_or_notify_cancel()
 
+    def is_like(self, other: "_Task") -> bool:
+        """Whether the two can share a batch."""
+        return self.work.group == other.work.group and self.piece.shape == other.piece.shape
+
 
 class Scheduler:
     """Runs pieces on worker threads. Cancelled pieces are dropped, and a bad piece fails only itself."""
@@ -57,7 +60,7 @@ class Scheduler:
         self.totals = Profile()
         self.waiting_frames = 0
         self._queues: defaultdict[tuple[bool, tuple[Device, ...]], list[_Task]] = defaultdict(list)
-        self._recent_streams: deque[Profile] = deque(maxlen=4 * _LIVE_COMPANY)
+        self._deferred: weakref.WeakSet[_Task] = weakref.WeakSet()
         self._changed = threading.Condition()
         self._closed = False
         self._workers: list[threading.Thread] = []
@@ -93,26 +96,37 @@ class Scheduler:
             if not self.working(work.devices):
                 raise DeviceLostError(self.lanes[work.devices[0]].failure)
             self._queues[work.is_live, work.devices].extend(tasks)
-            self._recent_streams.extend([profile] * work.is_live)
             self.waiting_frames += _frames(tasks)
             self._changed.notify_all()
         return [task.future for task in tasks]
 
-    def run_step(self, piece: Piece, work: Work, profile: Profile) -> Matrix:
-        """The output of a live stream's step. On the CPU, one that need not wait for company runs on this thread."""
-        with self._changed:
-            if is_alone := work.devices == (CPU,) and not (self._closed or self._is_crowded):
-                self._recent_streams.append(profile)
-        if not is_alone:
-            return self.submit([piece], work, profile)[0].result()
-        task = _Task(piece, work, Profile())  # a stream's profile has only the time of other threads
-        (output,) = work.run(CPU, [piece])
-        self._account(self.lanes[CPU], [task], task.since, piece.frames)
-        return output
+    def defer(self, piece: Piece, work: Work, profile: Profile) -> Callable[[], Matrix]:
+        """Note a live stream's step, and return a function that gives its output.
 
-    @property
-    def _is_crowded(self) -> bool:
-        return len(set(map(id, self._recent_streams))) > _LIVE_COMPANY
+        The first such call runs all the steps that have been noted by then as one batch: on the CPU, on its own thread.
+        """
+        # A stream's profile has only the time of the device's threads.
+        task = _Task(piece, work, Profile() if work.devices == (CPU,) else profile)
+        with self._changed:
+            self._deferred.add(task)
+        return functools.partial(self._resolve, task)
+
+    def _resolve(self, task: _Task) -> Matrix:
+        with self._changed:
+            batch = list(filter(task.is_like, self._deferred)) if task in self._deferred else []
+            self._deferred -= set(batch)
+            if self._closed:
+                _fail(batch, CancelledError())
+            elif batch and task.work.devices != (CPU,):
+                self._put_back(batch)
+        if batch and task.work.devices == (CPU,) and not task.future.done():
+            try:
+                self._run(self.lanes[CPU], batch)
+            except BaseException:  # such as Ctrl-C, after which other threads must not wait for ever
+                for other in batch:
+                    other.future.cancel()
+                raise
+        return task.future.result()
 
     def close(self) -> None:
         """Cancel what is waiting, and wait for what is running."""
@@ -125,8 +139,7 @@ class Scheduler:
             self._abandon(queue, CancelledError())
 
     def _abandon(self, queue: list[_Task], error: BaseException) -> None:
-        for task in filter(_Task.start, queue):
-            task.future.set_exception(error)
+        _fail(queue, error)
         self.waiting_frames -= _frames(queue)
         queue.clear()
 
@@ -150,25 +163,14 @@ class Scheduler:
         queues = (queue for (_, devices), queue in self._queues.items() if queue and is_turn(devices))
         return min(queues, key=lambda queue: (not queue[0].work.is_live, queue[0].since), default=[])
 
-    def _delay(self, queue: list[_Task]) -> float:
-        """How much longer live steps should wait for company."""
-        has_bulk = any(tasks and not is_live for (is_live, _), tasks in self._queues.items())
-        if has_bulk or len(queue) >= _LIVE_COMPANY or not self._is_crowded:
-            return 0
-        return queue[0].since + _LIVE_WAIT_SECONDS - time.perf_counter()
-
     def _take(self, lane: Lane) -> list[_Task]:
         with self._changed:
             while not self._closed:
                 if not (queue := self._next_queue(lane)):
                     self._changed.wait()
-                elif (delay := self._delay(queue)) > 0:
-                    self._changed.wait(delay)
                 else:
                     ahead, first = queue[:_HORIZON], queue[0]
-                    alike = [
-                        t for t in ahead if t.work.group == first.work.group and t.piece.shape == first.piece.shape
-                    ]
+                    alike = list(filter(first.is_like, ahead))
                     batch = [alike[i] for i in next_batch([task.piece.frames for task in alike], lane.budget)]
                     taken = set(batch)
                     queue[:_HORIZON] = [task for task in ahead if task not in taken]
@@ -213,6 +215,7 @@ class Scheduler:
         self.waiting_frames += _frames(batch)
         if not self.working(work.devices):
             self._abandon(queue, DeviceLostError(self.lanes[work.devices[0]].failure))
+        self._changed.notify_all()
 
     def _account(self, lane: Lane, batch: list[_Task], start: float, padded: int) -> None:
         seconds, frames = time.perf_counter() - start, _frames(batch)
@@ -231,6 +234,11 @@ class Scheduler:
                 task.profile.add(part)
                 self.totals.add(part)
             lane.count_success()
+
+
+def _fail(tasks: Sequence[_Task], error: BaseException) -> None:
+    for task in filter(_Task.start, tasks):
+        task.future.set_exception(error)
 
 
 def _frames(tasks: Sequence[_Task]) -> int:

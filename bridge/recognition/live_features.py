@@ -54,16 +54,22 @@ class LiveFeatures:
         self._samples, self._frame_window = ContextWindow(margin, margin, shift), ContextWindow(reach, reach)
         self._waiting, self._frames, self._judged = np.empty(0, np.float32), 0, 0
         self._next_step = (self._lookahead + reach) * shift + margin + self._step
+        self._pushed = 0
         self._powers.clear()
         self.skipped_seconds = 0.0
         """The silence that has been left out since the start or the restart."""
+
+    @property
+    def next_step_seconds(self) -> float:
+        """The audio since the start or the restart that the next step needs, at least."""
+        return (self._pushed - len(self._waiting) + self._next_step * self._has_begun) / self._spectrum.rate
 
     def push(self, samples: Array, *, is_last: bool) -> Iterator[list[NetworkInput] | LeftOut]:
         """The steps that `samples` complete, some at a time. Each list must be searched before the next is asked for.
 
         A list ends wherever the next step depends on what the search has heard, so the grouping changes nothing.
         """
-        self._waiting = np.concatenate([self._waiting, samples])
+        self._waiting, self._pushed = np.concatenate([self._waiting, samples]), self._pushed + len(samples)
         if not self._has_begun:
             if not (yield from self._skip_opening(is_last)):
                 return

@@ -47,6 +47,11 @@ class StepListener:
         return min(start + self._first_frame * self._frame_seconds, self._seconds)
 
     @property
+    def next_step_seconds(self) -> float:
+        """How long the stream must have lasted before it can have anything new to tell."""
+        return self._origin + self._features.next_step_seconds
+
+    @property
     def seconds_elsewhere(self) -> float:
         """Its share of the time of the network's batches that other threads than its caller's have run."""
         return self._profile.inference_seconds
@@ -107,7 +112,9 @@ class StepListener:
                 yield self._pass_over(steps.seconds)
                 continue
             self._network = self._network or self._live.network.start(self._profile)
-            for step, scores in zip(steps, self._network.push(steps), strict=True):
+            outputs = self._network.push(steps)
+            yield None  # a server turns to its other streams here, whose steps then join ours in one batch
+            for step, scores in zip(steps, outputs, strict=True):
                 with self._live.searching:
                     pending = self._advance(scores, is_last=step.is_last)
                 yield pending

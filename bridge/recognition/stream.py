@@ -64,13 +64,17 @@ class Stream:
 
         `audio` is bytes of 16-bit mono samples, or an array as for `Recognizer.transcribe`, of any length.
         """
+        results = _results(self.feed(audio))
+        self.is_endpoint = bool(results)
+        return results
+
+    def feed(self, audio: Packet) -> Iterator[Pending | None]:
+        """Like `accept`, for our own fronts: it gives the listener's own steps."""
         self._require_open()
         is_bytes = isinstance(audio, bytes | bytearray | memoryview)
         held = np.frombuffer(self._reader.push(audio) if is_bytes else self._reader.flush(), "<i2")
         blocks = (block for part in ([held] if is_bytes else [held, audio]) for block in as_blocks(part))
-        results = _results(step for block in blocks for step in self.push(block, self._rate))
-        self.is_endpoint = bool(results)
-        return results
+        return (step for block in blocks for step in self.push(block, self._rate))
 
     def partial(self) -> Transcript:
         """The words so far of the utterance in progress, which may yet change."""
@@ -88,7 +92,7 @@ class Stream:
         self.finalize()
 
     def push(self, samples: Array, rate: int) -> Iterator[Pending | None]:
-        """Like `accept`, for our own fronts: [samples, channels] float32 at any rate, and the listener's own steps."""
+        """Like `feed`, for [samples, channels] float32 at any rate."""
         self._require_open()
         if rate != self._resampler.rate:
             yield from self.listener.push(self._drain(rate), self.seconds)

@@ -2,6 +2,7 @@
 
 import functools
 import heapq
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -154,39 +155,32 @@ def transcribe_file(
         return transcribe_blocks(system, blocks(), request)
 
 
-def live_updates(
-    stream: Stream, packets: Iterable[Packet | Pause], rate: int, request: Request
-) -> Iterator[Transcript | None]:
-    """A partial result whenever its words change, and a final one for each utterance that has words.
+class LiveTranscripts:
+    """Gives a partial result whenever a live stream's words change, and a final one for each utterance with words."""
 
-    None follows each packet, so that a caller can look at the stream between them.
-    """
-    shown = ""
+    def __init__(self, stream: Stream, rate: int, request: Request) -> None:
+        self._stream, self._rate, self._request, self._shown = stream, rate, request, ""
 
-    def transcripts(steps: Iterable[Pending | None]) -> Iterator[Transcript]:
-        nonlocal shown
-        for step in steps:
+    def hear(self, pcm: bytes | Pause) -> Iterator[Transcript | None]:
+        """Take 16-bit samples, or end the utterance at a pause. None stands for each step that has nothing to show."""
+        samples = None if pcm is Pause.PAUSE else as_float(np.frombuffer(pcm, "<i2"))[:, None]
+        for step in self._stream.end() if samples is None else self._stream.push(samples, self._rate):
             if step:
-                (utterance := Transcription(request)).add(step())
-                transcript, shown = utterance.transcript(), ""
-            elif (transcript := stream.partial()).text == shown:
+                (utterance := Transcription(self._request)).add(step())
+                transcript, self._shown = utterance.transcript(), ""
+            elif (transcript := self._stream.partial()).text == self._shown:
+                yield None
                 continue
-            if transcript.words:
-                shown = "" if transcript.final else transcript.text
-                yield transcript
-
-    for pcm in as_pcm(packets, rate):
-        if pcm is Pause.PAUSE:
-            yield from transcripts(stream.end())
-        else:
-            yield from transcripts(stream.push(as_float(np.frombuffer(pcm, "<i2"))[:, None], rate))
-        yield None
-    yield from transcripts(stream.end())
+            elif transcript.words:
+                self._shown = transcript.text
+            yield transcript if transcript.words else None
 
 
 def transcribe_live(
     system: System, packets: Iterable[Packet | Pause], rate: int, request: Request
 ) -> Iterator[Transcript]:
-    """The `live_updates` of a new stream, each as soon as the packets that give it have been read."""
+    """The results of a new live stream, each as soon as the packets that give it have been read."""
     with Stream(system, rate, request, POLICIES["live"]) as stream:
-        yield from filter(None, live_updates(stream, packets, rate, request))
+        transcripts = LiveTranscripts(stream, rate, request)
+        for pcm in itertools.chain(as_pcm(packets, rate), [Pause.PAUSE]):
+            yield from filter(None, transcripts.hear(pcm))

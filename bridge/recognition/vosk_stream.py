@@ -1,6 +1,7 @@
 """A live stream that answers as a Vosk recogniser does. Vosk's Python API and its WebSocket protocol both use this."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -41,9 +42,21 @@ class VoskStream:
 
     def accept(self, audio: Packet) -> bool:
         """Take audio, and return whether an utterance has ended in it or before it."""
-        results, self._is_running = self._stream.accept(audio), True
-        self._has_endpoint |= bool(results)
-        self._held += [result for result in results if result.words]
+        deque(self.hear(audio), maxlen=0)
+        return self.has_ended
+
+    def hear(self, audio: Packet) -> Iterator[None]:
+        """Take audio, a step at a time."""
+        steps, self._is_running = self._stream.feed(audio), True
+        for pending in steps:
+            if pending:
+                self._has_endpoint = True
+                self._held += [result] if (result := pending()).words else []
+            yield None
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether an utterance has ended since the last result."""
         return self._has_endpoint and (bool(self._held) or not self._steps.partial())
 
     @property

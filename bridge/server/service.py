@@ -12,7 +12,7 @@ from typing import TypeVar
 import grpc
 
 from bridge import __version__
-from bridge.audio.packets import PAUSE_SECONDS, Pause
+from bridge.audio.packets import PAUSE_SECONDS, Pause, as_pcm
 from bridge.engine.local_model import LocalModel
 from bridge.engine.pieces import duration_frames
 from bridge.errors import InputError, error_context
@@ -20,7 +20,7 @@ from bridge.forward.profile import Profile
 from bridge.forward.request import OutputStream, Utterance
 from bridge.kaldi.text import to_text
 from bridge.read_ahead import ReadAhead
-from bridge.recognition.transcription import live_updates
+from bridge.recognition.transcription import LiveTranscripts
 from bridge.rpc import codec, shared_memory
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
 from bridge.rpc.generated.kaldi_bridge_pb2_grpc import BridgeServicer
@@ -35,6 +35,8 @@ from bridge.server.speech import LiveCall, Speech, add_to_upload, system_for_fil
 log = logging.getLogger(__name__)
 
 _READ_AHEAD_BYTES = 1 << 16
+# A step's packets come within this time. A pause is noticed up to that much late.
+_GATHERING_SECONDS = 0.5
 
 Request = TypeVar("Request", pb.StreamRequest, pb.LiveRequest)
 
@@ -149,15 +151,26 @@ class Service(BridgeServicer):
         self, lease: Lease, config: pb.LiveConfig, packets: Iterator[bytes], watchdog: Watchdog
     ) -> Iterator[pb.LiveResponse]:
         """One stream's responses. `watchdog` is fed for as long as they are read."""
-        request, settled = decode_live_request(config), 0.0
+        request, rate, settled = decode_live_request(config), config.sample_rate, 0.0
+
+        def responses(pcm: bytes | Pause) -> Iterator[pb.LiveResponse | None]:
+            nonlocal settled
+            for update in transcripts.hear(pcm):
+                if update:
+                    settled = call.steps.settled_seconds
+                yield pb.LiveResponse(transcript=encode_transcript(update), settled_seconds=settled) if update else None
+            if not math.isclose(settled, call.steps.settled_seconds):
+                yield pb.LiveResponse(settled_seconds=(settled := call.steps.settled_seconds))
+
         with (
-            LiveCall(self.speech, lease, config.sample_rate, request) as call,
+            LiveCall(self.speech, lease, rate, request) as call,
             closing(ReadAhead(packets, len, _READ_AHEAD_BYTES)) as arriving,
         ):
-            for update in live_updates(call.stream, _with_pauses(arriving, call), config.sample_rate, request):
-                if update or not math.isclose(settled, call.steps.settled_seconds):
-                    settled, transcript = call.steps.settled_seconds, encode_transcript(update) if update else None
-                    yield pb.LiveResponse(transcript=transcript, settled_seconds=settled)
+            transcripts = LiveTranscripts(call.stream, rate, request)
+            for pcm in itertools.chain(as_pcm(_with_pauses(arriving, call), rate), [Pause.PAUSE]):
+                for response in call.run(responses(pcm), is_urgent=arriving.is_exhausted):
+                    yield response
+                    watchdog.feed()
                 watchdog.feed()
 
     def _receive(
@@ -199,17 +212,19 @@ class Service(BridgeServicer):
 
 
 def _with_pauses(arriving: ReadAhead[bytes], call: LiveCall) -> Iterator[bytes | Pause]:
-    """A caller's packets, and a pause each time that none has come for a while."""
+    """A caller's packets, joined until they complete a step, and a pause each time that none has come for a while."""
     while True:
-        if not arriving.wait(PAUSE_SECONDS):
+        has_ended = arriving.is_exhausted
+        packets = arriving.take(call.lacking_bytes, _GATHERING_SECONDS) or arriving.take(
+            0, PAUSE_SECONDS - _GATHERING_SECONDS
+        )
+        if packets:
+            yield b"".join(packets)
+        elif has_ended:
+            return
+        elif not arriving.is_exhausted:
             yield Pause.PAUSE
             call.rest()
-        elif (packet := arriving.oldest()) is None:
-            return
-        else:
-            arriving.drop_oldest()
-            with call.working():
-                yield packet
 
 
 def _next(requests: Iterator[pb.StreamRequest], field: str) -> pb.StreamRequest:

@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
-from typing import IO, Any, cast
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from typing import IO, Any, TypeVar, cast
 
 from bridge.audio.decoding import Block
 from bridge.audio.files import AudioFile
@@ -16,9 +16,12 @@ from bridge.recognition.transcription import transcribe_blocks
 from bridge.rpc.transport import MAX_UTTERANCE_BYTES
 from bridge.server.live_load import LiveLoad
 from bridge.server.registry import Lease, Registry
+from bridge.server.stepper import Stepper
 from bridge.system.system import System
 from bridge.transcripts.request import Request
 from bridge.transcripts.transcript import Transcript
+
+T = TypeVar("T")
 
 # A second of a stream tells what speech costs if at least this much of it was speech.
 _MOSTLY_SPEECH = 0.5
@@ -46,6 +49,7 @@ class Speech:
     def __init__(self, registry: Registry, most_streams: int) -> None:
         self.registry, self._engine = registry, registry.engine
         self.load = LiveLoad(min(self._engine.threads, core_share()), most_streams)
+        self.stepper = Stepper(self._engine.threads, lambda: self.load.streams)
         # Files take turns here a few seconds of audio at a time, so a short one does not wait for a long one.
         self._file_turns = ThreadPoolExecutor(self._engine.threads, "file")
 
@@ -81,7 +85,7 @@ class LiveCall(ExitStack):
         super().__init__()
         if not lease.served.is_live:
             raise InputError(f"{lease.info.name}: {lease.served.refusal}")
-        self.system, self._speech, self._lease = system_for_files(lease), speech, lease
+        self.system, self._speech, self._lease, self._rate = system_for_files(lease), speech, lease, rate
         # A list of phrases is cheaper to search than what the next caller may ask for.
         self._is_typical = not (request.phrases or request.grammar)
         self._counted = self._spoken = self._spent = self._inferred = 0.0
@@ -103,14 +107,31 @@ class LiveCall(ExitStack):
             self._place.close()
             self._is_resting = True
 
-    @contextmanager
-    def working(self) -> Iterator[None]:
-        """Count what the block does with the stream, on this thread, toward what the model's speech costs."""
+    @property
+    def lacking_bytes(self) -> float:
+        """Fewer bytes of audio than this give the stream nothing to work on."""
+        return (self.steps.next_step_seconds - self.stream.seconds) * 2 * self._rate - 1
+
+    def submit(self, steps: Iterator[T | None], *, is_urgent: bool = False) -> Future[list[T]]:
+        """Have the server's threads go through some work on the stream, as `Stepper.submit` does."""
+        return self._speech.stepper.submit(self.counted(steps), is_urgent=is_urgent)
+
+    def run(self, steps: Iterator[T | None], *, is_urgent: bool) -> list[T]:
+        """Like `submit`, for a caller with a thread of its own. That does the work, unless there is company for it."""
+        if self._speech.stepper.is_crowded:
+            return self.submit(steps, is_urgent=is_urgent).result()
+        return [item for item in self.counted(steps) if item is not None]
+
+    def counted(self, steps: Iterator[T]) -> Iterator[T]:
+        """Iterate over some work on the stream, and count its processor time toward what the model's speech costs."""
         if self._is_resting:
             self._place.enter_context(self._speech.load.admit(self._lease.served.speech_cost, is_back=True))
             self._is_resting = False
         start = time.thread_time()
-        yield
+        for item in steps:
+            self._spent += time.thread_time() - start
+            yield item
+            start = time.thread_time()
         self._spent += time.thread_time() - start
         if self.stream.seconds - self._counted >= 1:
             self._count()

@@ -31,7 +31,14 @@ def ctm_lines(key: str, channel: int, words: Iterable[Word], *, has_confidences:
 
 def word_objects(words: Iterable[Word | AlignedWord]) -> list[dict[str, object]]:
     """Words as JSON has them."""
-    return [asdict(word) | {"word": printable(word.word)} for word in words]
+    return [_fields(word) | {"word": printable(word.word)} for word in words]
+
+
+def _fields(word: Word | AlignedWord) -> dict[str, object]:
+    if isinstance(word, AlignedWord):
+        return asdict(word)
+    # A live stream gives all its words so far several times a second, and asdict is ten times as slow.
+    return {"word": word.word, "start": word.start, "end": word.end, "confidence": word.confidence}
 
 
 class Formatter:

@@ -25,7 +25,7 @@ with ExitStack() as stack:
         start = totals.batches
         while totals.batches < start + 10:
             if stream:
-                stream.push([NetworkInput(features[:1], ivector, False)])
+                next(stream.push([NetworkInput(features[:1], ivector, False)]))
             else:
                 list(model.forward([Utterance("u", features, ivector, d.sample_rate)], options))
         ctypes.CDLL("libcudart.so.13").mock_dump(tag)

@@ -108,7 +108,7 @@ def test_streams_keep_their_own_states_and_leave_none_behind(load):
     streams = {key: network.start(Profile()) for key in table}
 
     def push(key, rows, is_last):
-        return streams[key].push([NetworkInput(table[key][rows], ivector, is_last)])[0]
+        return next(streams[key].push([NetworkInput(table[key][rows], ivector, is_last)]))
 
     with ThreadPoolExecutor(8) as pool:
         halves = [list(pool.map(push, table, [rows] * 70, [bool(rows.start)] * 70)) for rows in np.s_[:50, 50:]]

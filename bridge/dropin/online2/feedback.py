@@ -88,7 +88,7 @@ class Feedback:
                 continue
             counted = weights.repeat(factor)[:end] if self.weighting else np.ones(end)
             ivector = ivectors.reweigh(counted) if ivectors else None
-            for block in stream.push([NetworkInput(inputs[given:count], ivector, chunk == len(ready))])[0]:
+            for block in next(stream.push([NetworkInput(inputs[given:count], ivector, chunk == len(ready))])):
                 search.advance(block)
             if not search.has_tokens:
                 break

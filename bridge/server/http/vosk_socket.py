@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import functools
 import json
-from concurrent.futures import CancelledError
+from collections.abc import Iterator
+from concurrent.futures import CancelledError, Future
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +18,7 @@ from bridge.audio.samples import check_rate
 from bridge.errors import InputError
 from bridge.recognition.vosk_stream import VoskSettings, VoskStream
 from bridge.server.calls import FailedCallError
-from bridge.server.http.work import lease_recogniser, on_thread, without_stalls
+from bridge.server.http.work import finished, lease_recogniser, on_thread, without_stalls
 from bridge.server.speech import LiveCall, Speech
 from bridge.transcripts.phrase_lists import check_grammar
 from bridge.transcripts.request import Request, check_nbest
@@ -25,8 +26,6 @@ from bridge.transcripts.vocabulary import check_terms
 from bridge.transcripts.vosk_json import nothing_heard
 
 MOST_FRAME_BYTES = 16 << 20
-# A long frame is heard in pieces of this size, so that its work stops if the caller leaves.
-_PIECE_BYTES = 1 << 16
 _MOST_REASON_BYTES = 120
 _CLOSE_CODES = {
     grpc.StatusCode.RESOURCE_EXHAUSTED: WSCloseCode.TRY_AGAIN_LATER,
@@ -88,8 +87,7 @@ class VoskSocket:
             raise InputError(f"its WebSocket frame is malformed, or over {MOST_FRAME_BYTES} bytes")
         if message.type not in (WSMsgType.BINARY, WSMsgType.TEXT):
             return False
-        work = functools.partial(self._hear if message.type is WSMsgType.BINARY else self._obey, message.data)
-        answer, goes_on = await on_thread(work, self._give_up)
+        answer, goes_on = await (self._hear if message.type is WSMsgType.BINARY else self._obey)(message.data)
         if answer and self._is_active():  # Asterisk leaves after `eof`, without reading
             with contextlib.suppress(ConnectionError):
                 async with without_stalls("read a result"):
@@ -102,17 +100,25 @@ class VoskSocket:
     def _is_active(self) -> bool:
         return self._is_wanted and self._http.transport is not None
 
-    def _hear(self, audio: bytes) -> tuple[str, bool]:
-        call, stream = self._opened or self._open(audio)
-        with call.working():
-            has_ended = False
-            for start in range(0, len(audio) or 1, _PIECE_BYTES):
-                if start and not self._is_active():
-                    raise CancelledError
-                has_ended = stream.accept(audio[start : start + _PIECE_BYTES])
-            return stream.ended() if has_ended else stream.partial(), True
+    async def _hear(self, audio: bytes) -> tuple[str, bool]:
+        call, stream = self._opened or await on_thread(functools.partial(self._open, audio))
 
-    def _obey(self, text: str) -> tuple[str, bool]:
+        def steps() -> Iterator[str | None]:
+            for _ in stream.hear(audio):
+                if not self._is_active():
+                    raise CancelledError
+                yield None
+            yield stream.ended() if stream.has_ended else stream.partial()
+
+        if len(audio) < call.lacking_bytes and not stream.has_ended:  # so little work is not worth another thread
+            return "".join(filter(None, call.counted(steps()))), True
+        return await self._answer_of(call.submit(steps())), True
+
+    async def _answer_of(self, work: Future[list[str]]) -> str:
+        (answer,) = await finished(asyncio.wrap_future(work), self._give_up)
+        return answer
+
+    async def _obey(self, text: str) -> tuple[str, bool]:
         """The answer to a text frame, which is empty for a config, and whether more may come."""
         try:
             fields = json.loads(text, strict=False)
@@ -120,13 +126,13 @@ class VoskSocket:
             fields = None
         match fields:
             case {"config": dict(config)}:
-                self._configure(config)
+                await on_thread(functools.partial(self._configure, config))
                 return "", True
             case {"eof": _} | {"reset": _}:
                 if not self._opened:
                     return nothing_heard(has_alternatives=bool(self._settings.alternatives)), "eof" not in fields
-                with self._opened[0].working():
-                    return self._opened[1].final(), "eof" not in fields
+                call, stream = self._opened
+                return await self._answer_of(call.submit(_final(stream), is_urgent=True)), "eof" not in fields
         raise InputError('expected audio in binary frames, or JSON with "config", "eof" or "reset"')
 
     def _configure(self, config: dict[str, Any]) -> None:
@@ -164,3 +170,7 @@ class VoskSocket:
         call = self._stack.enter_context(LiveCall(self._speech, lease, self._rate, self._request))
         self._opened = call, VoskStream(call.system, call.stream, self._settings)
         return self._opened
+
+
+def _final(stream: VoskStream) -> Iterator[str]:
+    yield stream.final()

@@ -16,8 +16,12 @@ T = TypeVar("T")
 
 
 async def on_thread(work: Callable[[], T], on_cancel: Callable[[], object] = lambda: None) -> T:
-    """Do blocking work. If the call is cancelled, the work is told and waited for, since it uses the model."""
-    future = asyncio.get_running_loop().run_in_executor(None, work)
+    """Do blocking work on a thread of its own, and wait as `finished` does."""
+    return await finished(asyncio.get_running_loop().run_in_executor(None, work), on_cancel)
+
+
+async def finished(future: asyncio.Future[T], on_cancel: Callable[[], object]) -> T:
+    """Wait for another thread's work. If the call is cancelled, that is told and waited for, as it uses the model."""
     try:
         return await asyncio.shield(future)
     except asyncio.CancelledError:
