@@ -5,7 +5,9 @@ import functools
 import logging
 import os
 import shlex
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from bridge.allocator import reuse_message_memory
@@ -15,12 +17,16 @@ from bridge.cli.system_arguments import add_recognition_arguments, overrides_fro
 from bridge.engine.engine import Engine
 from bridge.errors import InputError
 from bridge.kaldi.streams import real_stdout, reserve_stdout
+from bridge.model.cores import usable_cores
 from bridge.rpc.address import ENVIRONMENT_VARIABLE, TOKEN_VARIABLE, Address, TcpAddress, default_address, parse_address
 from bridge.server.auth import Access, TlsFiles
-from bridge.server.lifecycle import note_hangups, serve_until_signalled, serving
+from bridge.server.lifecycle import RunningServer, note_hangups, serve_until_signalled, serving
 from bridge.server.metrics import Monitor, metrics_address
 from bridge.server.registry import Registry
 from bridge.server.served_model import ModelOrigin, ServedModel, name_models
+from bridge.server.workers.count import WORKER_THREADS, count_workers
+from bridge.server.workers.supervisor import Supervisor
+from bridge.server.workers.team import Team
 
 log = logging.getLogger(__name__)
 
@@ -37,25 +43,39 @@ def run(argv: list[str]) -> None:
         name: ModelOrigin(model, args.feature_transform, overrides_from(args))
         for name, model in name_models(args.models).items()
     }
+    http_access = http_address and Access.require(http_address, args.token_file, tls, insecure=args.insecure)
+    resources = resources_from(args)
+    cores = min(resources.threads or usable_cores(), usable_cores())
+    workers = count_workers(args.workers, resources.device, cores, origins.values())
+    resources = replace(resources, device="cpu", threads=min(cores, WORKER_THREADS)) if workers > 1 else resources
+
+    @contextmanager
+    def start(team: Team | None, address: Address, http_address: TcpAddress | None) -> Iterator[RunningServer]:
+        with ExitStack() as stack:
+            http = None
+            if http_address and http_access:
+                from bridge.server.http.port import HttpPort  # aiohttp is slow to import
+
+                port = HttpPort(
+                    http_address, http_access, args.allow_origin, args.http_sample_rate, is_worker=bool(team)
+                )
+                http = stack.enter_context(port)
+            engine = stack.enter_context(Engine(resources))
+            loaders = {name: functools.partial(ServedModel.load, engine, origin) for name, origin in origins.items()}
+            registry = Registry(engine, loaders)
+            with serving(registry, address, access, logging.INFO, args.max_live_streams, http, team) as server:
+                reuse_message_memory()
+                yield server
+
     reserve_stdout()
     with ExitStack() as stack:
+        supervisor = stack.enter_context(Supervisor(workers, cores, start)) if workers > 1 else None
         monitor = Monitor()
         if metrics:
             log.info("Metrics are at http://%s/metrics", stack.enter_context(monitor.listening(metrics)))
-        http = None
-        if http_address:
-            from bridge.server.http.port import HttpPort  # aiohttp is slow to import
-
-            http_access = Access.require(http_address, args.token_file, tls, insecure=args.insecure)
-            http = stack.enter_context(HttpPort(http_address, http_access, args.allow_origin, args.http_sample_rate))
-        engine = stack.enter_context(Engine(resources_from(args)))
-        registry = Registry(
-            engine, {name: functools.partial(ServedModel.load, engine, o) for name, o in origins.items()}
-        )
-        monitor.server = stack.enter_context(
-            serving(registry, address, access, logging.INFO, args.max_live_streams, http)
-        )
-        reuse_message_memory()
+        if supervisor:
+            supervisor.start(address, http_address)
+        monitor.server = supervisor or stack.enter_context(start(None, address, http_address))
         serve_until_signalled(monitor.server, args.drain_seconds, _announce, hangups)
 
 
@@ -81,6 +101,7 @@ def _parser() -> argparse.ArgumentParser:
     add("models", nargs="+", metavar="[NAME=]MODEL", help="a file or folder; one with a graph also recognises speech")
     add("--graph", type=Path, metavar="DIR", help="the graph to recognise speech with (default: each folder's own)")
     add("--max-live-streams", type=positive(int), default=0, metavar="N", help="default: as many as it keeps up with")
+    add("--workers", type=positive(int), default=0, metavar="N", help="processes (default: one a core, for speech)")
     add("--listen", metavar="ADDR", help="unix:PATH or HOST:PORT (default: a socket that only you can open)")
     add("--feature-transform", metavar="FILE", help="put this in front of every model")
     add("--metrics", metavar="[HOST:]PORT", help="for /metrics, /healthz and /readyz (default host: 127.0.0.1)")

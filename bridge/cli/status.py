@@ -28,11 +28,12 @@ def run(argv: list[str]) -> None:
 
 def _lines(status: pb.StatusResponse) -> list[str]:
     profile = decode_profile(status.profile)
-    busy = profile.inference_seconds / status.uptime_seconds
+    busy = profile.inference_seconds / status.uptime_seconds / (status.workers or 1)
+    processes = f" in {status.workers} processes" * (status.workers > 1)
     errors = ", ".join(f"{count} {code}" for code, count in sorted(status.errors.items()))
     return [
         f"version  {status.version}, up {datetime.timedelta(seconds=round(status.uptime_seconds))}",
-        f"device   {status.device}, {status.threads} threads, busy {busy:.0%} of that time",
+        f"device   {status.device}, {status.threads} threads{processes}, busy {busy:.0%} of that time",
         *(f"dropped  {device.failure}" for device in status.devices if device.failure),
         *(
             f"model    {m.name}: {m.input_dim} inputs, {m.output_dim} outputs, {m.precision}, id {m.id}, "

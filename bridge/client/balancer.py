@@ -1,8 +1,10 @@
 """A client's servers, and the choice among them."""
 
+import itertools
 import queue
 import random
 import re
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -27,24 +29,39 @@ ModelMatcher = Callable[[Sequence[pb.Model]], pb.Model]
 
 
 class ServerChannel:
-    """A channel to one address. gRPC's own lists take no host names, so each gets a channel."""
+    """The channels to one address. gRPC's own lists take no host names, so each address has its own."""
 
     def __init__(self, address: Address, credentials: Credentials) -> None:
-        self.address, self.metadata = address, credentials.metadata
-        self.channel = credentials.open_channel(address)
-        self._stub: BridgeStub | None = BridgeStub(self.channel)
+        self.address, self.metadata, self._credentials = address, credentials.metadata, credentials
+        self.workers = 1
+        """How many processes the server has, as it last said."""
+        self._channels: list[tuple[grpc.Channel, BridgeStub]] = []
+        self._lock, self._calls, self._is_closed = threading.Lock(), itertools.count(), False
 
     @property
     def stub(self) -> BridgeStub:
-        """The service's calls."""
-        if self._stub is None:
-            raise BridgeError("the Client is closed")
-        return self._stub
+        """The service's calls, on the first channel."""
+        return self._stub(0)
+
+    def next_stub(self) -> BridgeStub:
+        """The service's calls, on each channel in turn. A connection is served by one worker, so each needs its own."""
+        return self._stub(next(self._calls) % self.workers)
+
+    def _stub(self, number: int) -> BridgeStub:
+        with self._lock:
+            if self._is_closed:
+                raise BridgeError("the Client is closed")
+            while len(self._channels) <= number:
+                channel = self._credentials.open_channel(self.address)
+                self._channels.append((channel, BridgeStub(channel)))
+            return self._channels[number][1]
 
     def close(self) -> None:
         """End any calls in progress, and allow no more."""
-        self._stub = None
-        self.channel.close()
+        with self._lock:
+            self._is_closed = True
+        for channel, _ in self._channels:
+            channel.close()
 
 
 Answer = tuple[ServerChannel, pb.StatusResponse | BridgeError]
@@ -64,7 +81,8 @@ def query_status(
         while len(answers) < len(servers):
             server, call = arrived.get(timeout=_STRAGGLER_SECONDS if any(map(is_enough, answers)) else None)
             try:
-                answers.append((server, call.result()))
+                answers.append((server, status := call.result()))
+                server.workers = status.workers or 1
             except grpc.RpcError as error:
                 answers.append((server, from_rpc_error(error, server.address)))
     for call in calls:

@@ -122,7 +122,7 @@ class RemoteModel(Forwarder):
             (pb.StreamRequest(block=block) for each in backlog.replay() for block in codec.encode_utterance(each)),
         )
         with ExitStack() as stack:
-            responses = server.stub.ForwardStream(requests, metadata=server.metadata)
+            responses = server.next_stub().ForwardStream(requests, metadata=server.metadata)
             stack.callback(accepts.put, False)
             stack.callback(responses.cancel)
             receiver, start = None, time.thread_time()

@@ -112,7 +112,7 @@ class RemoteRecognizer:
         while True:
             server = job.server
             try:
-                response = server.stub.RecognizeParts(parts(), metadata=server.metadata)
+                response = server.next_stub().RecognizeParts(parts(), metadata=server.metadata)
                 job.note_answer(response.model)
                 content = f"{job.key.id} {job.key.graph_id}"
                 if self._is_one_job and self._first_answer.setdefault("content", content) != content:
@@ -176,7 +176,7 @@ class RemoteRecognizer:
         server, config.model_name, config.model_id = job.server, job.key.name, job.key.id
         config.graph_id = job.key.graph_id
         requests = itertools.chain([pb.LiveRequest(config=config)], (pb.LiveRequest(audio=data) for data in packets))
-        responses = server.stub.RecognizeStream(requests, metadata=server.metadata)
+        responses = server.next_stub().RecognizeStream(requests, metadata=server.metadata)
         try:
             for response in responses:
                 job.note_answer(response.model)

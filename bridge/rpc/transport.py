@@ -28,6 +28,8 @@ CLIENT_OPTIONS = (
     ("grpc.enable_http_proxy", 0),
     # gRPC's own retries keep a copy of what was sent.
     ("grpc.enable_retries", 0),
+    # Or all channels to an address would share one connection, and so one of the server's workers.
+    ("grpc.use_local_subchannel_pool", 1),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
 )

@@ -14,6 +14,7 @@ import grpc
 from bridge.errors import InputError
 from bridge.rpc.address import TOKEN_FILE_VARIABLE, TOKEN_VARIABLE, Address, TcpAddress, UnixAddress
 from bridge.rpc.credentials import TOKEN_HEADER, is_local, read_pem, read_token
+from bridge.server.calls import peer_of
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +93,7 @@ class TokenCheck(grpc.ServerInterceptor):
 
     def _refuse(self, _: object, context: grpc.ServicerContext) -> NoReturn:
         self._on_refusal(grpc.StatusCode.UNAUTHENTICATED)
-        log.warning("Refused a call from %s: its token is missing or wrong", context.peer())
+        log.warning("Refused a call from %s: its token is missing or wrong", peer_of(context))
         context.abort(grpc.StatusCode.UNAUTHENTICATED, f"the token is missing or wrong: set ${TOKEN_FILE_VARIABLE}")
 
 
@@ -109,9 +110,9 @@ class OwnerCheck(grpc.ServerInterceptor):
         kind = next(kind for kind in _HANDLERS if getattr(handler, kind))
 
         def guarded(request: object, context: grpc.ServicerContext) -> Any:
-            if not is_from_owner(int(context.peer().rpartition(":")[2]), self.port):
+            if not is_from_owner(int(peer_of(context).rpartition(":")[2]), self.port):
                 self._on_refusal(grpc.StatusCode.PERMISSION_DENIED)
-                log.warning("Refused a call from %s: it is another user's", context.peer())
+                log.warning("Refused a call from %s: it is another user's", peer_of(context))
                 context.abort(grpc.StatusCode.PERMISSION_DENIED, NOT_THE_OWNER)
             return getattr(handler, kind)(request, context)
 

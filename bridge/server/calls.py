@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
+from urllib.parse import unquote
 
 import grpc
 
@@ -14,6 +15,14 @@ from bridge.kaldi.text import printable
 from bridge.rpc.transport import MAX_STREAMS, status_code
 
 log = logging.getLogger(__name__)
+
+RELAYED = ".from."
+"""In the name of a socket that stands in for a client, what comes before the client's address."""
+
+
+def peer_of(context: grpc.ServicerContext) -> str:
+    """The address of a gRPC call's client. On a port, it ends with a colon and the client's port."""
+    return unquote(context.peer()).rpartition(RELAYED)[2]
 
 
 class FailedCallError(Exception):

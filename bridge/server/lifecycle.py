@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import resource
 import signal
 import socket
@@ -9,20 +10,23 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from bridge.errors import DeviceLostError
-from bridge.rpc.address import Address, TcpAddress
+from bridge.errors import BridgeError, DeviceLostError
+from bridge.rpc.address import Address, TcpAddress, UnixAddress
+from bridge.rpc.generated import kaldi_bridge_pb2 as pb
 from bridge.rpc.generated.kaldi_bridge_pb2_grpc import add_BridgeServicer_to_server
 from bridge.rpc.transport import MAX_STREAMS, SERVER_OPTIONS, SERVICE_NAME
 from bridge.server.auth import Access, OwnerCheck, TokenCheck
 from bridge.server.listener import bind, claim, wait_until_closed
 from bridge.server.registry import Registry
 from bridge.server.service import Service
+from bridge.server.workers.team import Team
 
 if TYPE_CHECKING:
     from bridge.server.http.port import HttpPort
@@ -35,9 +39,36 @@ _DESCRIPTORS_A_STREAM = 8
 _HEALTH_THREADS = ThreadPoolExecutor(8, "health")
 
 
+class Server(Protocol):
+    """A server that is up, in one process or in several."""
+
+    address: Address
+    is_draining: bool
+
+    @property
+    def failure(self) -> BridgeError | None:
+        """Why it cannot go on, if it cannot."""
+
+    @property
+    def pids(self) -> list[int]:
+        """The ids of its processes."""
+
+    def status(self) -> pb.StatusResponse:
+        """The models, the device and the load."""
+
+    def reload(self) -> None:
+        """Have the models whose files have changed loaded again. It returns at once."""
+
+    def stop(self, grace: float) -> Callable[[], bool]:
+        """Take no more calls, and give those that are open `grace` seconds. The result tells whether that is over.
+
+        The address is given up at once, so that a successor can start while this one drains.
+        """
+
+
 @dataclass
-class RunningServer:
-    """A server that is up."""
+class RunningServer(Server):
+    """The server of this process. It has failed if a model has no working device left."""
 
     address: Address
     service: Service
@@ -45,19 +76,24 @@ class RunningServer:
     _health: health.HealthServicer
     _claim: contextlib.ExitStack
     http: "HttpPort | None" = None
-    _is_draining: bool = False
+    is_draining: bool = False
 
     @property
-    def state(self) -> Literal["serving", "draining", "failed"]:
-        """What health checks report. The server has failed if a model has no working device left."""
-        return "failed" if self.service.registry.failure else "draining" if self._is_draining else "serving"
+    def failure(self) -> BridgeError | None:
+        return DeviceLostError(reason) if (reason := self.service.registry.failure) else None
+
+    @property
+    def pids(self) -> list[int]:
+        return [os.getpid()]
+
+    def status(self) -> pb.StatusResponse:
+        return self.service.status()
+
+    def reload(self) -> None:
+        self.service.registry.request_reload()
 
     def stop(self, grace: float) -> Callable[[], bool]:
-        """Take no more calls, and give those that are open `grace` seconds. The result tells whether that is over.
-
-        The address is given up at once, so that a successor can start while this one drains.
-        """
-        self._is_draining = True
+        self.is_draining = True
         self._health.enter_graceful_shutdown()
         stopped = self._server.stop(grace)
         if self.http:
@@ -76,14 +112,15 @@ def serving(
     log_level: int = logging.DEBUG,
     most_live_streams: int = 0,
     http: "HttpPort | None" = None,
+    team: Team | None = None,
 ) -> Iterator[RunningServer]:
-    """Load the models, then serve until the block ends."""
-    access = access or Access()
+    """Load the models, then serve until the block ends. One of a `team` listens on its own socket, behind `address`."""
+    access, own = access or Access(), UnixAddress(Path(team.socket_path("grpc"))) if team else address
     _allow_descriptors()
     with contextlib.ExitStack() as stack:
-        (claimed := stack.enter_context(contextlib.ExitStack())).enter_context(claim(address))
+        (claimed := stack.enter_context(contextlib.ExitStack())).enter_context(claim(own))
         stack.enter_context(registry.loaded())
-        service = Service(registry, log_level, most_live_streams)
+        service = Service(registry, log_level, most_live_streams, team)
         owner_check = OwnerCheck(service.calls.count_error)
         checks: list[grpc.ServerInterceptor] = [TokenCheck(access, service.calls.count_error)] * bool(access.token)
         server = grpc.server(
@@ -99,18 +136,16 @@ def serving(
         health_service.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
         running = RunningServer(
-            bind(server, address, access.tls and access.tls.for_grpc()), service, server, health_service, claimed, http
+            bind(server, own, access.tls and access.tls.for_grpc()), service, server, health_service, claimed, http
         )
-        if isinstance(running.address, TcpAddress):
-            owner_check.port = running.address.port
+        if isinstance(address := address if team else running.address, TcpAddress):
+            owner_check.port = address.port
         server.start()
         try:
             if http:
                 stack.enter_context(http.serving(service.calls, service.speech))
             for m in registry.describe():
-                log.info(
-                    "Serving %s on %s, in %s, at %s, as %s", m.files, m.device, m.precision, running.address, m.name
-                )
+                log.info("Serving %s on %s, in %s, at %s, as %s", m.files, m.device, m.precision, address, m.name)
             yield running
         finally:
             health_service.enter_graceful_shutdown()
@@ -125,31 +160,30 @@ def note_hangups() -> list[int]:
 
 
 def serve_until_signalled(
-    server: RunningServer, drain_seconds: float, announce: Callable[[Address], None], hangups: list[int]
+    server: Server, drain_seconds: float, announce: Callable[[Address], None], hangups: list[int]
 ) -> None:
     """Serve until a signal ends it, after telling `announce` the address for clients. `hangups` reload it.
 
-    The first other signal drains, as does the loss of a model's last device. A second ends the drain.
+    The first other signal drains, as does the server's failure. A second ends the drain.
     """
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda received, _: signals.append(received))
     announce(_for_clients(server.address))
-    registry = server.service.registry
     # A signal that lands on another thread is handled only when this one wakes.
-    while not signals and not registry.failure:
+    while not signals and not server.failure:
         if hangups:
             hangups.clear()
-            registry.request_reload()
+            server.reload()
         time.sleep(0.05)
-    log.info("Draining %d open streams, for at most %g s", server.service.status().open_streams, drain_seconds)
+    log.info("Draining %d open streams, for at most %g s", server.status().open_streams, drain_seconds)
     has_stopped = server.stop(drain_seconds)
     while len(signals) < 2 and not has_stopped():
         time.sleep(0.02)
-    status = server.service.status()
+    status = server.status()
     log.info("Stopped, after %d utterances and %d frames", status.utterances, status.frames)
-    if registry.failure:
-        raise DeviceLostError(registry.failure)
+    if server.failure:
+        raise server.failure
 
 
 def _for_clients(address: Address) -> Address:

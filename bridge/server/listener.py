@@ -6,15 +6,21 @@ import os
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 import grpc
 
 from bridge.errors import InputError, error_context
 from bridge.rpc.address import Address, TcpAddress, UnixAddress
 
+A = TypeVar("A", bound=Address)
+
 _TAKEN = "another server is listening there"
+# A vanished peer is noticed within a minute. Pings would not do: FreeSWITCH answers none while it is silent.
+_KEEPALIVE = {socket.TCP_KEEPIDLE: 20, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 4}
 
 
 @contextmanager
@@ -39,16 +45,54 @@ def claim(address: Address) -> Iterator[None]:
 
 def bind(server: grpc.Server, address: Address, tls: grpc.ServerCredentials | None) -> Address:
     """Listen on `address`, and return it with the port that 0 stood for."""
-    # A socket file takes its mode from the umask, so it is never open to others even briefly.
-    umask = os.umask(0o177)
     try:
-        port = server.add_secure_port(address.target, tls) if tls else server.add_insecure_port(address.target)
+        with _private_files():
+            port = server.add_secure_port(address.target, tls) if tls else server.add_insecure_port(address.target)
     except RuntimeError:
         causes = "it is in use or not allowed" + (", or the key does not fit the certificate" if tls else "")
         raise InputError(f"cannot listen on {address}: {causes}") from None
+    return TcpAddress(address.host, port) if isinstance(address, TcpAddress) else address
+
+
+def listen(address: A, stack: ExitStack) -> tuple[A, list[socket.socket]]:
+    """Like `bind`, with sockets of our own that `stack` closes. A socket file must have been claimed."""
+    with error_context(f"cannot listen on {address}"):
+        if isinstance(address, TcpAddress):
+            sockets = _listen_on_host(address, stack)
+            return replace(address, port=sockets[0].getsockname()[1]), sockets
+        address.path.unlink(missing_ok=True)
+        with _private_files():
+            listener = stack.enter_context(socket.create_server(os.fspath(address.path), family=socket.AF_UNIX))
+        stack.callback(address.path.unlink, missing_ok=True)
+        return address, [listener]
+
+
+def _listen_on_host(address: TcpAddress, stack: ExitStack) -> list[socket.socket]:
+    """A socket on each of the host's addresses that this machine has, as `localhost` has one for IPv6 too."""
+    sockets: list[socket.socket] = []
+    found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+    for family, host in sorted({(entry[0], entry[4][0]) for entry in found}):
+        port = sockets[0].getsockname()[1] if sockets else address.port
+        try:
+            listener = socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
+        except OSError as error:
+            if not sockets or error.errno == errno.EADDRINUSE:
+                raise
+            continue
+        sockets.append(stack.enter_context(listener))
+        for option, value in _KEEPALIVE.items():
+            listener.setsockopt(socket.IPPROTO_TCP, option, value)
+    return sockets
+
+
+@contextmanager
+def _private_files() -> Iterator[None]:
+    """A socket file takes its mode from the umask, so it is never open to others even briefly."""
+    umask = os.umask(0o177)
+    try:
+        yield
     finally:
         os.umask(umask)
-    return TcpAddress(address.host, port) if isinstance(address, TcpAddress) else address
 
 
 def wait_until_closed(address: Address) -> None:

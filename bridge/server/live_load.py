@@ -3,14 +3,15 @@
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from bridge.errors import OverloadError
+from bridge.server.workers.team import Team
 
 # The share of the cores that live streams may fill. Speech is bursty, so beyond this results begin to come late.
 _FULL = 0.8
-# A third or more of the streams' time is under Python's lock, so one process gets no more than this out of any host.
-_MOST_CORES = 3
+# Over a third of the streams' time is under Python's lock, so one process gets no more than this out of any host.
+_MOST_CORES = 2.5
 # The cost of speech is averaged over about this many seconds of it. A trial counts for far less.
 _MEMORY_SECONDS, _TRIAL_SECONDS = 300.0, 10.0
 # What a trial leaves out: the lattices, and caches that many streams share. And what gRPC's threads take for a stream.
@@ -41,12 +42,13 @@ class SpeechCost:
 class LiveLoad:
     """Admits live streams while the cores could follow all of their speakers at once."""
 
-    def __init__(self, cores: float, most_streams: int) -> None:
-        """Share out `cores`. `most_streams`, unless it is 0, is a limit in place of the measured one."""
-        self._cores, self.most_streams = min(cores, _MOST_CORES), most_streams
+    def __init__(self, cores: float, most_streams: int, team: Team | None = None) -> None:
+        """Share out `cores`, with the rest of any `team`. `most_streams`, if not 0, replaces the measured limit."""
+        self._cores, self.most_streams, self._team = cores, most_streams, team
         self._lock = threading.Lock()
         self._admitted: Counter[SpeechCost] = Counter()
         self.streams = 0
+        """Those of this process."""
 
     @contextmanager
     def admit(self, cost: SpeechCost, *, is_back: bool = False) -> Iterator[None]:
@@ -54,19 +56,26 @@ class LiveLoad:
 
         The first is never refused, nor is one that `is_back` after a rest.
         """
-        with self._lock:
-            if self.streams and not is_back and self._is_full(cost):
-                raise OverloadError(f"it cannot keep up with more than its {self.streams} live streams")
-            self._admitted[cost] += 1
-            self.streams += 1
+        with self._lock, self._team.others_load() if self._team else nullcontext((0, 0.0)) as (streams, cores):
+            if (streams := streams + self.streams) and not is_back and self._is_full(cost, streams, cores):
+                raise OverloadError(f"it cannot keep up with more than its {streams} live streams")
+            self._count(cost, 1)
         try:
             yield
         finally:
             with self._lock:
-                self._admitted -= Counter([cost])
-                self.streams -= 1
+                self._count(cost, -1)
 
-    def _is_full(self, cost: SpeechCost) -> bool:
+    def _count(self, cost: SpeechCost, change: int) -> None:
+        self._admitted += Counter({cost: change})  # which drops a model that has no streams left
+        self.streams += change
+        if self._team:
+            self._team.post_load(self.streams, self._own_cores())
+
+    def _own_cores(self) -> float:
+        return sum(cost.cores * count for cost, count in self._admitted.items())
+
+    def _is_full(self, cost: SpeechCost, streams: int, others_cores: float) -> bool:
         if self.most_streams:
-            return self.streams >= self.most_streams
-        return cost.cores + sum(each.cores * count for each, count in self._admitted.items()) > _FULL * self._cores
+            return streams >= self.most_streams
+        return cost.cores + self._own_cores() > min(_FULL * self._cores - others_cores, _FULL * _MOST_CORES)

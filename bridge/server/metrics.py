@@ -1,5 +1,6 @@
 """A server's plain HTTP port: Prometheus metrics, and the probes of orchestrators."""
 
+import os
 import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -16,7 +17,7 @@ from bridge.errors import InputError, error_context
 from bridge.rpc.address import TcpAddress, parse_address
 from bridge.rpc.credentials import is_local
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
-from bridge.server.lifecycle import RunningServer
+from bridge.server.lifecycle import Server
 
 _MODEL_COUNTERS = {
     "calls": "Calls begun",
@@ -32,10 +33,9 @@ class Monitor(Collector):
     """Answers for a server, which is loading its models until `server` is set."""
 
     def __init__(self) -> None:
-        self.server: RunningServer | None = None
+        self.server: Server | None = None
         registry = CollectorRegistry()
         registry.register(self)
-        ProcessCollector(registry=registry)
         self._metrics: Callable[[WSGIEnvironment, StartResponse], Iterable[bytes]] = make_wsgi_app(registry)
 
     @contextmanager
@@ -43,10 +43,10 @@ class Monitor(Collector):
         """Answer HTTP at `address` until the block ends. Gives it with the port that 0 stood for."""
         with error_context(f"cannot listen on {address}"):
 
-            class Server(ThreadingWSGIServer):
+            class Listener(ThreadingWSGIServer):
                 address_family = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)[0][0]
 
-            server = Server((address.host, address.port), _QuietHandler)
+            server = Listener((address.host, address.port), _QuietHandler)
         server.set_app(self._answer)
         with server:
             threading.Thread(target=server.serve_forever, args=[0.1], name="metrics", daemon=True).start()
@@ -57,14 +57,14 @@ class Monitor(Collector):
 
     def collect(self) -> Iterable[Metric]:
         if not self.server:
-            return []
-        status = self.server.service.status()
-        return [*_totals(status), *_by_model(status), *_by_device(status)]
+            return _of_processes([os.getpid()])
+        status = self.server.status()
+        return [*_totals(status), *_by_model(status), *_by_device(status), *_of_processes(self.server.pids)]
 
     def _answer(self, request: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         if (path := request["PATH_INFO"]) not in ("/healthz", "/readyz"):
             return self._metrics(request, start_response)
-        state = self.server.state if self.server else "loading"
+        state = _state(self.server) if self.server else "loading"
         is_good = state != "failed" if path == "/healthz" else state == "serving"
         start_response("200 OK" if is_good else "503 Service Unavailable", [("Content-Type", "text/plain")])
         return [f"{state}\n".encode()]
@@ -75,6 +75,19 @@ class _QuietHandler(WSGIRequestHandler):
 
     def log_message(self, *_: object) -> None:
         pass
+
+
+def _state(server: Server) -> str:
+    return "failed" if server.failure else "draining" if server.is_draining else "serving"
+
+
+def _of_processes(pids: list[int]) -> list[Metric]:
+    """Prometheus's usual metrics of a process, added up over all of the server's."""
+    first, *others = ({m.name: m for m in ProcessCollector(pid=pid.__int__, registry=None).collect()} for pid in pids)
+    for name in first.keys() - {"process_start_time_seconds"}:
+        value = sum(each[name].samples[0].value for each in (first, *others) if name in each)
+        first[name].samples = [first[name].samples[0]._replace(value=value)]
+    return list(first.values())
 
 
 def _totals(status: pb.StatusResponse) -> Iterator[Metric]:

@@ -3,6 +3,7 @@
 import gc
 import logging
 import threading
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -21,6 +22,13 @@ log = logging.getLogger(__name__)
 
 _REMEMBERED_IDS = 16
 _CHECK_SECONDS = 1.0
+# glibc keeps the peak of each of its arenas, of which there are eight a core, unless it is told to give memory back.
+_TRIM_SECONDS = 10.0
+
+
+def log_reload(replaced: int, models: int) -> None:
+    """Say that a reload is over."""
+    log.info("Reload done: %d of %d models replaced", replaced, models)
 
 
 @dataclass
@@ -46,7 +54,8 @@ class Registry:
         self._leases: Counter[ServedModel] = Counter()
         self._replaced: list[ServedModel] = []
         self._lock, self._has_news = threading.Lock(), threading.Event()
-        self._wants_reload = self._is_closing = False
+        self._reports: deque[Callable[[int, int], None]] = deque()
+        self._is_closing = False
 
     @contextmanager
     def loaded(self) -> Iterator[None]:
@@ -110,9 +119,9 @@ class Registry:
                 if served in self._replaced and served not in self._leases:
                     self._has_news.set()
 
-    def request_reload(self) -> None:
-        """Have the models whose files have changed loaded again. It returns at once."""
-        self._wants_reload = True
+    def request_reload(self, report: Callable[[int, int], None] = log_reload) -> None:
+        """Have the models whose files have changed loaded again. It returns at once, and `report` is called after."""
+        self._reports.append(report)
         self._has_news.set()
 
     def _describe(self) -> list[pb.Model]:
@@ -122,17 +131,20 @@ class Registry:
         return models
 
     def _maintain(self) -> None:
+        trimmed = time.monotonic()
         while not self._is_closing:
             self._has_news.clear()
-            if must_free := self._wants_reload:
-                self._wants_reload = False
+            if reports := [self._reports.popleft() for _ in range(len(self._reports))]:
                 replaced = sum(map(self._reload, self._entries))
-                log.info("Reload done: %d of %d models replaced", replaced, len(self._entries))
-            if must_free := self._close_unused() or must_free:
+                for report in reports:
+                    report(replaced, len(self._entries))
+            if must_free := self._close_unused() or bool(reports):
                 gc.collect()
+            if must_free or time.monotonic() - trimmed >= _TRIM_SECONDS:
                 release_free_memory()
+                trimmed = time.monotonic()
             self.engine.check_gpus(shrink=must_free)
-            self._has_news.wait(_CHECK_SECONDS if self.engine.gpus else None)
+            self._has_news.wait(_CHECK_SECONDS if self.engine.gpus else _TRIM_SECONDS)
 
     def _reload(self, name: str) -> bool:
         entry = self._entries[name]

@@ -55,6 +55,17 @@ class ModelOrigin:
     transform: str | None
     overrides: DecodeOverrides
 
+    @property
+    def is_on_disk(self) -> bool:
+        """Whether several processes can each load it, as they could not from a pipe."""
+        return all(os.path.isdir(path) or os.path.isfile(path) for path in (self.model, self.transform) if path)
+
+    @property
+    def has_graph(self) -> bool:
+        """Whether it is to recognise speech by a search."""
+        folder = ModelFiles.find(self.model, self.transform).folder
+        return bool(folder and (self.overrides.graph or folder.graph))
+
     def paths(self) -> Iterable[Path]:
         """The files that loading it now could read, apart from an ONNX model's data files."""
         files = ModelFiles.find(self.model, self.transform)

@@ -27,10 +27,11 @@ from bridge.rpc.generated.kaldi_bridge_pb2_grpc import BridgeServicer
 from bridge.rpc.model_key import ModelKey
 from bridge.rpc.transcripts import decode_file_request, decode_live_request, encode_transcript
 from bridge.rpc.transport import MAX_MESSAGE_BYTES
-from bridge.server.admission import STALL_SECONDS, FeatureMemory, Watchdog, without_stalls
-from bridge.server.calls import Calls, FailedCallError
+from bridge.server.admission import SHARED_BYTES, STALL_SECONDS, FeatureMemory, Watchdog, without_stalls
+from bridge.server.calls import Calls, FailedCallError, peer_of
 from bridge.server.registry import Lease, Registry
 from bridge.server.speech import LiveCall, Speech, add_to_upload, system_for_files
+from bridge.server.workers.team import Team
 
 log = logging.getLogger(__name__)
 
@@ -44,15 +45,19 @@ Request = TypeVar("Request", pb.StreamRequest, pb.LiveRequest)
 class Service(BridgeServicer):
     """The gRPC service. It takes arrays and the names or ids of models, never file names."""
 
-    def __init__(self, registry: Registry, log_level: int, most_live_streams: int) -> None:
-        """Answer calls for a registry's models, and log each stream's end at `log_level`."""
+    def __init__(self, registry: Registry, log_level: int, most_live_streams: int, team: Team | None = None) -> None:
+        """Answer calls for a registry's models, alone or as one of a `team`. Log each stream's end at `log_level`."""
         self.registry, self._engine, self._log_level = registry, registry.engine, log_level
-        self.speech, self.calls = Speech(registry, most_live_streams), Calls()
-        self._memory = FeatureMemory()
+        self.speech, self.calls = Speech(registry, most_live_streams, team), Calls()
+        self._team, self._memory = team, FeatureMemory(SHARED_BYTES // (team.size if team else 1))
         self._started = time.monotonic()
 
     def status(self) -> pb.StatusResponse:
-        """The models, the device and the load."""
+        """The models, the device and the load of the whole server."""
+        return self._team.status() if self._team else self.own_status()
+
+    def own_status(self) -> pb.StatusResponse:
+        """The status of this process alone."""
         engine, models = self._engine, self.registry.describe()
         devices = [
             pb.Device(
@@ -65,6 +70,7 @@ class Service(BridgeServicer):
             device=",".join(device.name for device in devices if not device.failure),
             devices=devices,
             threads=engine.threads,
+            workers=1,
             models=models,
             uptime_seconds=time.monotonic() - self._started,
             open_streams=self.calls.open,
@@ -119,7 +125,7 @@ class Service(BridgeServicer):
             if setup.wants_profile:
                 yield pb.StreamResponse(profile=codec.encode_profile(profile))
             route = "shared memory" if sender else "gRPC"
-            log.log(self._log_level, "Done %d utterances for %s over %s: %s", count, context.peer(), route, profile)
+            log.log(self._log_level, "Done %d utterances for %s over %s: %s", count, peer_of(context), route, profile)
 
     def Recognize(self, request: pb.RecognizeRequest, context: grpc.ServicerContext) -> pb.RecognizeResponse:
         return self.RecognizeParts(iter([request]), context)
@@ -186,7 +192,7 @@ class Service(BridgeServicer):
             hold(block.ByteSize())
             return block
 
-        peer, blocks = context.peer(), (_checked(request, "block").block for request in requests)
+        peer, blocks = peer_of(context), (_checked(request, "block").block for request in requests)
         for first in blocks:
             key = to_text(first.key)
             codec.check_size(key, (first.total_rows, first.rows.cols), None)
@@ -205,7 +211,7 @@ class Service(BridgeServicer):
     def _call(self, context: grpc.ServicerContext) -> Iterator[None]:
         """Count a call, and end it with a status code if it fails."""
         try:
-            with self.calls.call(context.peer(), context.is_active):
+            with self.calls.call(peer_of(context), context.is_active):
                 yield
         except FailedCallError as failure:
             context.abort(failure.code, failure.message)

@@ -17,6 +17,7 @@ from bridge.rpc.transport import MAX_UTTERANCE_BYTES
 from bridge.server.live_load import LiveLoad
 from bridge.server.registry import Lease, Registry
 from bridge.server.stepper import Stepper
+from bridge.server.workers.team import Team
 from bridge.system.system import System
 from bridge.transcripts.request import Request
 from bridge.transcripts.transcript import Transcript
@@ -46,9 +47,9 @@ def system_for_files(lease: Lease) -> System:
 class Speech:
     """The recognisers of a server's models."""
 
-    def __init__(self, registry: Registry, most_streams: int) -> None:
+    def __init__(self, registry: Registry, most_streams: int, team: Team | None) -> None:
         self.registry, self._engine = registry, registry.engine
-        self.load = LiveLoad(min(self._engine.threads, core_share()), most_streams)
+        self.load = LiveLoad(min(team.cores if team else self._engine.threads, core_share()), most_streams, team)
         self.stepper = Stepper(self._engine.threads, lambda: self.load.streams)
         # Files take turns here a few seconds of audio at a time, so a short one does not wait for a long one.
         self._file_turns = ThreadPoolExecutor(self._engine.threads, "file")

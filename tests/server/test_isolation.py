@@ -26,7 +26,7 @@ NOBODY = 65534
 
 
 @pytest.mark.skipif(os.getuid() != 0, reason="only root can act as another user")
-@pytest.mark.parametrize("options", [[], ["--insecure"]])
+@pytest.mark.parametrize("options", [[], ["--workers=2"], ["--insecure"]])
 def test_a_loopback_port_is_its_owners(options):
     with server(dnn("net"), *options, listen="127.0.0.1:0") as served:
         with Client(served.address) as client:
@@ -38,7 +38,7 @@ def test_a_loopback_port_is_its_owners(options):
             "except Exception as error: print(error)"
         )
         said = run(Path(BRIDGE).with_name("python"), "-c", code).stdout
-    assert ("(2, 5)" if options else "for its owner alone") in said
+    assert ("(2, 5)" if "--insecure" in options else "for its owner alone") in said
 
 
 def announce(stub, frames):

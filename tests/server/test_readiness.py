@@ -168,6 +168,6 @@ def test_a_short_file_does_not_wait_for_long_ones_and_one_too_long_is_refused_un
 
 def test_a_large_host_admits_no_more_streams_than_one_process_can_follow():
     load, cost = LiveLoad(cores=64, most_streams=0), SpeechCost(0.07)
-    with contextlib.ExitStack() as streams, pytest.raises(OverloadError, match="its 23 live streams"):  # noqa: PT012
+    with contextlib.ExitStack() as streams, pytest.raises(OverloadError, match="its 19 live streams"):  # noqa: PT012
         for _ in range(100):
             streams.enter_context(load.admit(cost))

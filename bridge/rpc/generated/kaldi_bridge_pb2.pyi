@@ -1100,6 +1100,7 @@ class StatusResponse(_message.Message):
     PROFILE_FIELD_NUMBER: _builtins.int
     LIVE_STREAMS_FIELD_NUMBER: _builtins.int
     AUDIO_SECONDS_FIELD_NUMBER: _builtins.int
+    WORKERS_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     device: _builtins.str
     """The names of the working devices, with commas."""
@@ -1114,6 +1115,8 @@ class StatusResponse(_message.Message):
     live_streams: _builtins.int
     """RecognizeStream calls in progress, and the seconds of audio recognised since the server started."""
     audio_seconds: _builtins.float
+    workers: _builtins.int
+    """The server's processes. Each connection is served by one, so a client with many calls at once should open this many."""
     @_builtins.property
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Device]: ...
     @_builtins.property
@@ -1139,10 +1142,11 @@ class StatusResponse(_message.Message):
         profile: Global___Profile | None = ...,
         live_streams: _builtins.int = ...,
         audio_seconds: _builtins.float = ...,
+        workers: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["profile", b"profile"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio_seconds", b"audio_seconds", "device", b"device", "devices", b"devices", "errors", b"errors", "frames", b"frames", "live_streams", b"live_streams", "models", b"models", "open_streams", b"open_streams", "profile", b"profile", "threads", b"threads", "uptime_seconds", b"uptime_seconds", "utterances", b"utterances", "version", b"version", "waiting_frames", b"waiting_frames"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio_seconds", b"audio_seconds", "device", b"device", "devices", b"devices", "errors", b"errors", "frames", b"frames", "live_streams", b"live_streams", "models", b"models", "open_streams", b"open_streams", "profile", b"profile", "threads", b"threads", "uptime_seconds", b"uptime_seconds", "utterances", b"utterances", "version", b"version", "waiting_frames", b"waiting_frames", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

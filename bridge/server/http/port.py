@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import errno
 import logging
 import socket
 import ssl
@@ -23,14 +22,13 @@ from bridge.server.calls import Calls, FailedCallError
 from bridge.server.http import page, transcriptions
 from bridge.server.http.gate import Gate
 from bridge.server.http.vosk_socket import VoskSocket
+from bridge.server.listener import listen
 from bridge.server.speech import Speech
 
 log = logging.getLogger(__name__)
 
 # aiohttp's own messages quote a malformed request, whose address may hold the token.
 _SILENT = logging.Logger("silent", logging.CRITICAL + 1)
-# A vanished peer is noticed within a minute. Pings would not do: FreeSWITCH answers none while it is silent.
-_KEEPALIVE = {socket.TCP_KEEPIDLE: 20, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 4}
 _HEADERS = {"Cache-Control": "no-store", "Referrer-Policy": "no-referrer", "X-Content-Type-Options": "nosniff"}
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -39,17 +37,20 @@ Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 class HttpPort(contextlib.ExitStack):
     """An address that is claimed at once, and answers once the models are loaded."""
 
-    def __init__(self, address: TcpAddress, access: Access, origins: Sequence[str], default_rate: int) -> None:
+    def __init__(
+        self, address: TcpAddress, access: Access, origins: Sequence[str], default_rate: int, *, is_worker: bool = False
+    ) -> None:
+        """A worker's port does not listen: its supervisor has the address, and it is given connections to `adopt`."""
         super().__init__()
         self._gate, self._default_rate = Gate(address, access, origins), default_rate
         self._tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH) if access.tls else None
         if self._tls and access.tls:
             with error_context(f"{access.tls.cert} with {access.tls.key}"):
                 self._tls.load_cert_chain(*access.tls)
-        self._loop, self._sockets = asyncio.new_event_loop(), _bind(address, self)
+        address, self._sockets = (address, []) if is_worker else listen(address, self)
+        self._loop = asyncio.new_event_loop()
         self.callback(self._loop.close)
-        port = self._sockets[0].getsockname()[1]
-        self.url = f"http{'s' * bool(self._tls)}://{TcpAddress(address.host, port)}/"
+        self.url = f"http{'s' * bool(self._tls)}://{address}/"
         self._listeners: list[asyncio.Server] = []
         self._requests: set[asyncio.Task[object]] = set()
         self._waiting: dict[web.RequestHandler, asyncio.TimerHandle] = {}
@@ -80,19 +81,25 @@ class HttpPort(contextlib.ExitStack):
             self._loop.call_soon_threadsafe(self._loop.stop)
             thread.join()
 
+    def adopt(self, connection: socket.socket) -> None:
+        """Answer a connection that another process has accepted."""
+        answering = self._loop.connect_accepted_socket(self._connect, connection, ssl=self._tls)
+        asyncio.run_coroutine_threadsafe(answering, self._loop)
+
     def drain(self) -> None:
         """Give up the address, and take no more requests."""
         asyncio.run_coroutine_threadsafe(self._stop_listening(), self._loop).result()
 
     async def _start(self) -> None:
-        server = web.Server(self._answer, access_log=None, logger=_SILENT, auto_decompress=False)  # type: ignore[arg-type]
-
-        def connect() -> web.RequestHandler:
-            self._await_request(connection := server())
-            return connection
-
+        self._server = web.Server(self._answer, access_log=None, logger=_SILENT, auto_decompress=False)  # type: ignore[arg-type]
         for listener in self._sockets:
-            self._listeners.append(await self._loop.create_server(connect, sock=listener, ssl=self._tls, backlog=1024))
+            self._listeners.append(
+                await self._loop.create_server(self._connect, sock=listener, ssl=self._tls, backlog=1024)
+            )
+
+    def _connect(self) -> web.RequestHandler:
+        self._await_request(connection := self._server())
+        return connection
 
     async def _stop_listening(self) -> None:
         self._is_draining = True
@@ -174,21 +181,3 @@ class HttpPort(contextlib.ExitStack):
             return {}
         asked = request.headers.get("Access-Control-Request-Headers", "")
         return {"Access-Control-Allow-Origin": request.headers["Origin"], "Access-Control-Allow-Headers": asked}
-
-
-def _bind(address: TcpAddress, stack: contextlib.ExitStack) -> list[socket.socket]:
-    """A socket on each of the host's addresses that this machine has, as `localhost` has one for IPv6 too."""
-    sockets: list[socket.socket] = []
-    with error_context(f"cannot listen on {address}"):
-        found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
-        for family, host in sorted({(entry[0], entry[4][0]) for entry in found}):
-            port = sockets[0].getsockname()[1] if sockets else address.port
-            try:
-                sockets.append(stack.enter_context(socket.create_server((host, port), family=family)))
-            except OSError as error:
-                if not sockets or error.errno == errno.EADDRINUSE:
-                    raise
-                continue
-            for option, value in _KEEPALIVE.items():
-                sockets[-1].setsockopt(socket.IPPROTO_TCP, option, value)
-    return sockets
