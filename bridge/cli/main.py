@@ -1,11 +1,13 @@
 """The `kaldi-bridge` executable. It imports only the command that is run."""
 
+import gc
 import importlib
 import io
 import logging
 import os
 import signal
 import sys
+from types import ModuleType
 from typing import NoReturn
 
 from bridge import __version__
@@ -89,7 +91,7 @@ def _run(argv: list[str]) -> int:
     module = COMMANDS[command][0] if command in COMMANDS else _JOB_COMMANDS[command]
     try:
         try:
-            return int(importlib.import_module(f"bridge.cli.{module}").run(argv) or 0)
+            return int(_imported(f"bridge.cli.{module}").run(argv) or 0)
         finally:
             sys.stdout.flush()
     except (BridgeError, OSError) as error:
@@ -101,6 +103,15 @@ def _run(argv: list[str]) -> int:
     except SystemExit as error:
         return int(error.code or 0)
     return 1
+
+
+def _imported(name: str) -> ModuleType:
+    """Import a module. Looking for garbage among all that it loads would take a tenth of a short job's time."""
+    gc.disable()
+    module = importlib.import_module(name)
+    gc.freeze()
+    gc.enable()
+    return module
 
 
 def _exit_at_once(number: int, _: object) -> NoReturn:

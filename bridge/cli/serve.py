@@ -7,28 +7,30 @@ import os
 import shlex
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 from bridge.allocator import reuse_message_memory
 from bridge.cli.arguments import make_parser, positive
 from bridge.cli.device_arguments import add_resource_arguments, resources_from
 from bridge.cli.system_arguments import add_recognition_arguments, overrides_from
+from bridge.cli.worker_arguments import add_worker_argument, count_cores, count_workers, for_worker
 from bridge.engine.engine import Engine
 from bridge.errors import InputError
 from bridge.kaldi.streams import real_stdout, reserve_stdout
-from bridge.model.cores import usable_cores
 from bridge.rpc.address import ENVIRONMENT_VARIABLE, TOKEN_VARIABLE, Address, TcpAddress, default_address, parse_address
 from bridge.server.auth import Access, TlsFiles
 from bridge.server.lifecycle import RunningServer, note_hangups, serve_until_signalled, serving
 from bridge.server.metrics import Monitor, metrics_address
 from bridge.server.registry import Registry
 from bridge.server.served_model import ModelOrigin, ServedModel, name_models
-from bridge.server.workers.count import WORKER_THREADS, count_workers
 from bridge.server.workers.supervisor import Supervisor
 from bridge.server.workers.team import Team
 
 log = logging.getLogger(__name__)
+
+# One process fills this many cores with speech, with larger batches and less memory than several. Scores alone take
+# so little of Python's lock that they need no workers.
+_CORES_OF_ONE = 2
 
 
 def run(argv: list[str]) -> None:
@@ -44,10 +46,10 @@ def run(argv: list[str]) -> None:
         for name, model in name_models(args.models).items()
     }
     http_access = http_address and Access.require(http_address, args.token_file, tls, insecure=args.insecure)
-    resources = resources_from(args)
-    cores = min(resources.threads or usable_cores(), usable_cores())
-    workers = count_workers(args.workers, resources.device, cores, origins.values())
-    resources = replace(resources, device="cpu", threads=min(cores, WORKER_THREADS)) if workers > 1 else resources
+    cores, files = count_cores(args), [name for o in origins.values() for name in (o.model, o.transform) if name]
+    is_large = cores > _CORES_OF_ONE and any(origin.has_graph for origin in origins.values())
+    workers = count_workers(args, cores if is_large else 1, files)
+    resources = resources_from(for_worker(args, workers))
 
     @contextmanager
     def start(team: Team | None, address: Address, http_address: TcpAddress | None) -> Iterator[RunningServer]:
@@ -101,7 +103,6 @@ def _parser() -> argparse.ArgumentParser:
     add("models", nargs="+", metavar="[NAME=]MODEL", help="a file or folder; one with a graph also recognises speech")
     add("--graph", type=Path, metavar="DIR", help="the graph to recognise speech with (default: each folder's own)")
     add("--max-live-streams", type=positive(int), default=0, metavar="N", help="default: as many as it keeps up with")
-    add("--workers", type=positive(int), default=0, metavar="N", help="processes (default: one a core, for speech)")
     add("--listen", metavar="ADDR", help="unix:PATH or HOST:PORT (default: a socket that only you can open)")
     add("--feature-transform", metavar="FILE", help="put this in front of every model")
     add("--metrics", metavar="[HOST:]PORT", help="for /metrics, /healthz and /readyz (default host: 127.0.0.1)")
@@ -117,6 +118,7 @@ def _parser() -> argparse.ArgumentParser:
         "--allow-origin", action="append", default=[], metavar="URL", help="let this site's pages call; may be repeated"
     )
     add_resource_arguments(parser)
+    add_worker_argument(parser)
     add_recognition_arguments(parser)
     add = parser.add_argument_group("access; beyond loopback, the first three or the last are needed").add_argument
     add("--tls-cert", type=Path, metavar="FILE", help="the server's certificate chain, PEM")

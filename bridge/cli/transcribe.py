@@ -2,13 +2,16 @@
 
 import argparse
 import logging
+import os
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from bridge.cli.arguments import make_parser, positive
 from bridge.cli.live_source import LiveSource
 from bridge.cli.recognisers import Recognition, add_recogniser_arguments, joined, open_recognition, prepare, print_lines
+from bridge.cli.worker_arguments import add_worker_argument, count_cores, count_workers, for_worker
 from bridge.errors import InputError, error_context
 from bridge.files import open_bytes
 from bridge.system.endpoints import ENDPOINT_OPTIONS
@@ -20,7 +23,13 @@ from bridge.transcripts.phrase_lists import read_phrases
 from bridge.transcripts.request import Advance, Request
 from bridge.transcripts.transcript import Transcript
 
+if TYPE_CHECKING:
+    from bridge.transcribe.workers import FileWorkers
+
 log = logging.getLogger(__name__)
+
+# One process fills this many cores with files. Another pays for its start once it has this much audio to take.
+_CORES_OF_ONE, _BYTES_A_WORKER = 6, 4 << 20
 
 
 def run(argv: list[str]) -> None:
@@ -29,11 +38,34 @@ def run(argv: list[str]) -> None:
     if args.format in SUBTITLES and len(inputs) > 1 and not args.output_dir:
         raise InputError(f"subtitles are for one recording, and there are {len(inputs)}: expected --output-dir DIR")
     with ExitStack() as stack:
-        recognition = open_recognition(args, request, stack)
+        if workers := _start_workers(args, request, inputs):
+            stack.callback(workers.close)
+        recognition = open_recognition(for_worker(args, workers.count if workers else 1), request, stack)
+        if workers:
+            recognition = recognition._replace(file=workers.transcribe, threads=2 * workers.count)
         if args.live:
             _run_live(args, recognition, inputs[0], request)
         else:
             _run_files(args, recognition, inputs, request)
+
+
+def _start_workers(args: argparse.Namespace, request: Request, inputs: list[Input]) -> "FileWorkers | None":
+    """Processes for the files, if they were asked for or if there are enough cores and audio for them to pay."""
+    if args.live or args.server or not args.model:
+        if args.workers > 1:
+            raise InputError("--workers is for files and a --model: a server has its own, and a stream needs none")
+        return None
+    useful, files = 1, [str(audio.path) for audio in inputs]
+    if (cores := count_cores(args)) > _CORES_OF_ONE:
+        useful = min(cores, len(files), sum(map(os.path.getsize, filter(os.path.isfile, files))) // _BYTES_A_WORKER)
+    pipes = [name for name in files if name == "-" or Path(name).is_fifo()]
+    if (
+        count := count_workers(args, useful, [*map(str, filter(None, [args.model, args.feature_transform])), *pipes])
+    ) == 1:
+        return None
+    from bridge.transcribe.workers import FileWorkers  # multiprocessing is slow to import
+
+    return FileWorkers(count, lambda stack: open_recognition(for_worker(args, count), request, stack).file)
 
 
 def _run_live(args: argparse.Namespace, recognition: Recognition, audio: Input, request: Request) -> None:
@@ -87,6 +119,7 @@ def _parse(words: list[str]) -> tuple[argparse.Namespace, Request]:
     for name in ENDPOINT_OPTIONS:
         add(f"--{name}", dest=name, help=argparse.SUPPRESS)
     add_recogniser_arguments(parser)
+    add_worker_argument(parser)
     args = parser.parse_intermixed_args(words)
     endpoint = {name: value for name in ENDPOINT_OPTIONS if (value := getattr(args, name)) is not None}
     if args.live and (

@@ -56,11 +56,6 @@ class ModelOrigin:
     overrides: DecodeOverrides
 
     @property
-    def is_on_disk(self) -> bool:
-        """Whether several processes can each load it, as they could not from a pipe."""
-        return all(os.path.isdir(path) or os.path.isfile(path) for path in (self.model, self.transform) if path)
-
-    @property
     def has_graph(self) -> bool:
         """Whether it is to recognise speech by a search."""
         folder = ModelFiles.find(self.model, self.transform).folder

@@ -5,17 +5,15 @@ import queue
 import threading
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-
-from tqdm import tqdm
+from contextlib import closing
 
 from bridge.errors import BridgeError, error_context
 from bridge.transcribe.inputs import Input
+from bridge.transcribe.progress import Progress
 from bridge.transcripts.request import Advance
 from bridge.transcripts.transcript import Transcript
 
 log = logging.getLogger(__name__)
-
-_BAR = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
 
 
 def transcribe_files(
@@ -27,10 +25,10 @@ def transcribe_files(
     is_quiet: bool,
 ) -> Generator[tuple[Input, list[Transcript]], None, None]:
     """Each file's transcripts, with a progress bar on a terminal. A bad file fails once the rest are done."""
-    failed, has_stopped, counting = 0, threading.Event(), threading.Lock()
+    failed, has_stopped = 0, threading.Event()
     ready: queue.SimpleQueue[Future[tuple[Input, list[Transcript]]]] = queue.SimpleQueue()
     with (
-        tqdm(total=len(inputs), bar_format=_BAR, leave=False, disable=is_quiet or None) as bar,
+        closing(Progress(len(inputs), is_quiet=is_quiet)) as bar,
         ThreadPoolExecutor(threads, "file") as pool,
     ):
 
@@ -41,8 +39,7 @@ def transcribe_files(
                 nonlocal shown
                 if has_stopped.is_set():
                     raise CancelledError
-                with counting:
-                    bar.update(min(share - shown, max(len(inputs) - bar.n, 0)))
+                bar.advance(share - shown)
                 shown = share
 
             try:
@@ -59,7 +56,7 @@ def transcribe_files(
                     pool.submit(with_progress, audio).add_done_callback(ready.put)
             for _ in inputs:
                 error = (result := ready.get()).exception()
-                with bar.external_write_mode():
+                with bar.hidden():
                     if isinstance(error, BridgeError):
                         log.error("%s", error)
                         failed += 1

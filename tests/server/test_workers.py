@@ -1,4 +1,4 @@
-"""A server of several processes is one server to its clients, its metrics and its signals."""
+"""Several processes are one server, or one `transcribe`, to clients, metrics and signals."""
 
 import contextlib
 import json
@@ -8,6 +8,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,12 +20,9 @@ from websockets.sync.client import connect
 
 from bridge.api import Client, Recognizer
 from bridge.rpc.generated import kaldi_bridge_pb2 as pb
-from bridge.server.served_model import ModelOrigin
-from bridge.server.workers.count import count_workers
-from bridge.system.discovery import DecodeOverrides
 
 from speech_systems import DEMO_MODEL, RATE, SYSTEM, WAVS, samples
-from support import BRIDGE, dnn, http_server, refused, run, server, wait_for
+from support import BRIDGE, bridge, dnn, http_server, refused, run, running, server, wait_for
 
 SERVED = [SYSTEM / "exp", DEMO_MODEL[1], "--workers=2"]
 
@@ -144,9 +142,34 @@ def test_a_failure_to_start_is_told_once():
     assert "expected a file or a folder" in refused("serve", "cat net |", "--workers=2")
 
 
-def test_only_speech_on_a_large_cpu_gets_workers_unasked():
-    speech, scores = (
-        ModelOrigin(str(SYSTEM / "exp"), None, DecodeOverrides(graph=g)) for g in (SYSTEM / "graph", None)
-    )
-    cases = [("cpu", 32, speech), ("auto", 8, speech), ("cpu", 2, speech), ("cuda", 32, speech), ("cpu", 32, scores)]
-    assert [count_workers(0, device, cores, [origin]) for device, cores, origin in cases] == [32, 8, 1, 1, 1]
+@pytest.mark.parametrize(
+    ("command", "cores", "has_workers"),
+    [
+        (["serve", *SERVED[:2], "--listen=unix:s"], 3, True),
+        (["serve", *SERVED[:2], "--listen=unix:s", "--threads=2"], 3, False),
+        (["serve", SYSTEM / "exp", "--listen=unix:s"], 3, False),
+        (["transcribe", *DEMO_MODEL, *WAVS * 20], 8, True),
+        (["transcribe", *DEMO_MODEL, *WAVS[:8]], 8, False),
+    ],
+)
+def test_only_much_speech_on_a_large_host_gets_workers_unasked(command, cores, has_workers):
+    code = f"import os; os.sched_getaffinity = lambda _: range({cores}); os.fork = lambda: os._exit(77)\n"
+    code += "from bridge.model import cores; cores._quota = lambda _: 0\nfrom bridge.cli.main import main; main()"
+    with running(sys.executable, "-c", code, *command, stdout=subprocess.PIPE) as process:
+        assert (not process.stdout.readline() and process.wait() == 77) == has_workers
+
+
+def test_workers_give_the_same_transcripts_name_a_bad_file_and_die_with_the_command():
+    Path("bad.wav").write_text("not audio")
+    command = ["transcribe", *DEMO_MODEL, "--format=json", *WAVS[:3], "bad.wav", *WAVS[3:6]]
+    one, two = (bridge(*command, f"--workers={count}", check=False) for count in (1, 2))
+    assert (two.stdout, two.returncode, len(two.stdout.splitlines())) == (one.stdout, 1, 6)
+    assert re.findall("ERROR.*", two.stderr) == re.findall("ERROR.*", one.stderr)
+    for number in (signal.SIGINT, signal.SIGKILL):
+        with running(BRIDGE, "transcribe", *DEMO_MODEL, *WAVS * 50, "--workers=2", stdout=subprocess.PIPE) as process:
+            process.stdout.readline()
+            workers = workers_of(process)
+            assert len(workers) == 2
+            process.send_signal(number)
+            assert process.wait(10) in (-number, 128 + number)
+            wait_for(lambda: not any(map(is_running, workers)))

@@ -1,7 +1,6 @@
 """The first process of a server that has workers. It holds the addresses, and shares out the connections."""
 
 import contextlib
-import gc
 import logging
 import os
 import selectors
@@ -46,7 +45,6 @@ class Supervisor(contextlib.ExitStack):
         self.failure: BridgeError | None = None
         self.is_draining = False
         self.callback(self._end)
-        gc.freeze()  # or a collection would copy the pages that the workers share
         for number in range(size):
             ours, theirs = Link.pair()
             if not (pid := os.fork()):
