@@ -11,7 +11,9 @@ from pathlib import Path
 from benchmarks.accuracy import accuracy_table
 from benchmarks.composed import Composed
 from benchmarks.decodes import Decodes, find_system
+from benchmarks.growth import Growth
 from benchmarks.interfaces import Interfaces
+from benchmarks.live import Live
 from benchmarks.own_words import OwnWords
 from benchmarks.recognition import Recognition
 from benchmarks.report import HEADER, plot
@@ -36,11 +38,14 @@ DECODE_SUITES = (
     "served",
     "hour",
 )
-AUDIO_SUITES = ("transcripts", "int8", "online2", "reading", "features", "live")
+AUDIO_SUITES = ("transcripts", "int8", "online2", "reading", "features")
+LIVE_SUITES = ("live", "workers")
 SIZE_SUITES = ("tiny", "mkgraph")
-VOSK_SUITES, WORD_SUITES = ("vosk", "sockets"), ("vocabulary", "align")
+VOSK_SUITES, WORD_SUITES = ("vosk", "delays", "sockets"), ("vocabulary", "align")
 SYSTEM_SUITES = (
     *AUDIO_SUITES,
+    *LIVE_SUITES,
+    "growth",
     "composed",
     *DECODE_SUITES,
     "rescoring",
@@ -50,7 +55,7 @@ SYSTEM_SUITES = (
     *WORD_SUITES,
 )
 SUITES = (*SYSTEM_SUITES, "networks", "serving", "transport", "scaling", "jobs", *SIZE_SUITES, "accuracy")
-HEADLINE_SUITES = ("transcripts", "vosk", "scripts")
+HEADLINE_SUITES = ("transcripts", "vosk", "live", "workers", "scripts")
 GPU_SUITES = ("served", "jobs", "accuracy")
 
 
@@ -63,9 +68,10 @@ def main() -> None:
         "--system", type=Path, metavar="DIR", help="has exp, exp/graph, data; perhaps ivectors, published"
     )
     parser.add_argument("--composed", type=Path, metavar="DIR", help="a published model with HCLr.fst and Gr.fst")
-    parser.add_argument("--rounds", type=int, default=3, help="runs of each side; the median counts")
+    parser.add_argument("--rounds", type=int, help="runs of each side; the median counts (3; with no SUITE, 1)")
     parser.add_argument("--seconds", type=float, default=300, help="of speech in a run")
     args = parser.parse_args()
+    args.rounds = args.rounds or (3 if args.suites or args.device != "cpu" else 1)
     if unknown := set(args.suites) - {"all", *SUITES}:
         parser.error(f"no such suite: {' '.join(unknown)}")
     with Engine(EngineResources(args.device, owns_process=True)) as engine:  # fail now, if there is no such GPU
@@ -96,6 +102,7 @@ def main() -> None:
             measured["rescoring"] = Rescoring(Decodes(system, args.device, args.rounds))
             if (system / "published").exists():
                 measured |= dict.fromkeys(AUDIO_SUITES, Recognition(system, args.rounds))
+                measured |= dict.fromkeys(LIVE_SUITES, Live(system)) | {"growth": Growth(system)}
                 measured["interfaces"] = measured["scripts"] = Interfaces(Decodes(system, args.device, args.rounds))
                 measured |= dict.fromkeys(VOSK_SUITES, VoskFronts(system, args.rounds))
                 measured |= dict.fromkeys(WORD_SUITES, OwnWords(system, composed, args.rounds))

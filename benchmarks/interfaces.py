@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks import vosk_peer
 from benchmarks.decodes import Decodes
-from benchmarks.measuring import alternate, measure, server
+from benchmarks.measuring import Cost, alternate, measure, server
 from benchmarks.report import Row
 from benchmarks.suites import costs
 from benchmarks.workloads import BRIDGE
@@ -72,36 +72,35 @@ class Interfaces:
             shutil.copytree(self.decodes.system / name, folder / name)
         _add_phone_lists(folder / "exp/graph")
         (folder / "local").mkdir()
-        (folder / "local/score.sh").symlink_to(recipe / "steps/score_kaldi.sh")
         for name in ("steps", "utils"):
             (folder / name).symlink_to(recipe / name)
         ivectors = [str(self.decodes.system / "ivectors")] * bool(self.decodes.ivector_period)
         script = ["steps/nnet3/decode.sh", "--nj", "2", "--acwt", "1", "--post-decode-acwt", "10"]
         script += ["--online-ivector-dir", "".join(ivectors)]
-        command = f"cd recipe && {shlex.join([*script, 'exp/graph', 'data', 'exp/decode'])}"
-        found = []
-        for line in ("", f'eval "$({shlex.join([*BRIDGE, "env"])})"'):
-            (folder / "path.sh").write_text(f'export PATH="$PWD/utils:$PATH" LC_ALL=C\n{line}\n')
-            found.append(measure(command))
-        (score := folder / "local/score.sh").unlink()
-        write_lines(score, ["#!/bin/sh", f'exec {shlex.join(BRIDGE)} score "$@"'])
-        score.chmod(0o755)
-        measure(scoring := "cd recipe && local/score.sh data exp/graph exp/decode")
-        (theirs, cost), whole = found, measure(command)
-        name = "All: `steps/nnet3/decode.sh` with the `env` line"
-        yield Row(name, theirs.cpu_seconds / cost.cpu_seconds, None, costs(cost, theirs))
-        yield Row(f"{name} and `score`", theirs.cpu_seconds / whole.cpu_seconds, 10, costs(whole, theirs))
-        alone, kaldis = measure(scoring), measure(scoring.replace("local/score.sh", "steps/score_kaldi.sh"))
-        name = "All: `score`, against `steps/score_kaldi.sh`"
-        yield Row(name, kaldis.cpu_seconds / alone.cpu_seconds, None, costs(alone, kaldis))
-        decode = [*BRIDGE, "decode", "--device=cpu", "--model=exp", "--data=data", "--nj=2", "--out=decode"]
-        cost = measure(f"cd recipe && {shlex.join([*decode, *(f'--ivectors={path}' for path in ivectors)])}")
-        yield Row(
-            "All: `decode` with its scoring, against that script",
-            theirs.cpu_seconds / cost.cpu_seconds,
-            None,
-            costs(cost, theirs),
-        )
+        line, score = f'eval "$({shlex.join([*BRIDGE, "env"])})"', folder / "local/score.sh"
+
+        def run(beams: str, *, has_line: bool, has_score: bool = False) -> Cost:
+            write_lines(folder / "path.sh", ['export PATH="$PWD/utils:$PATH" LC_ALL=C', line * has_line])
+            scorer = shlex.join([*BRIDGE, "score"]) if has_score else "steps/score_kaldi.sh"
+            write_lines(score, ["#!/bin/sh", f'exec {scorer} "$@"'])
+            score.chmod(0o755)
+            return measure(f"cd recipe && {shlex.join(script)} {beams} exp/graph data exp/decode")
+
+        narrow = "--beam 10 --max-active 3000 --lattice-beam 2"
+        run(narrow, has_line=True, has_score=True)  # fills the cache
+        for suffix, beams, target in (("", "", 10), (" at 10, 3000, 2", narrow, None)):
+            theirs, cost = run(beams, has_line=False), run(beams, has_line=True)
+            whole, name = (
+                run(beams, has_line=True, has_score=True),
+                f"`steps/nnet3/decode.sh`{suffix} with the `env` line",
+            )
+            yield Row(name, theirs.cpu_seconds / cost.cpu_seconds, None, costs(cost, theirs))
+            yield Row(f"{name} and `score`", theirs.cpu_seconds / whole.cpu_seconds, target, costs(whole, theirs))
+            if not beams:
+                decode = [*BRIDGE, "decode", "--device=cpu", "--model=exp", "--data=data", "--nj=2", "--out=decode"]
+                cost = measure(f"cd recipe && {shlex.join([*decode, *(f'--ivectors={path}' for path in ivectors)])}")
+                name = "`decode` with its scoring, against that script"
+                yield Row(name, theirs.cpu_seconds / cost.cpu_seconds, None, costs(cost, theirs))
         shutil.rmtree(folder)
 
 

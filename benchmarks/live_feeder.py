@@ -16,7 +16,8 @@ from benchmarks import vosk_peer
 Recognise = Callable[[Iterable[bytes], int], list[dict[str, object]]]
 
 
-def _on_server(address: str) -> Recognise:
+def on_server(address: str) -> Recognise:
+    """Recognise through our gRPC client."""
     from bridge.api import Client
 
     recognizer = Client(address).recognizer()
@@ -28,7 +29,8 @@ def _on_server(address: str) -> Recognise:
     return recognise
 
 
-def _on_socket(url: str) -> Recognise:
+def on_socket(url: str) -> Recognise:
+    """Recognise through vosk-server's protocol."""
     from websockets.sync.client import connect
 
     def recognise(packets: Iterable[bytes], rate: int) -> list[dict[str, object]]:
@@ -58,7 +60,7 @@ def _feed(recognise: Recognise, name: str) -> str:
 
 if __name__ == "__main__":
     side, where, streams, *names = sys.argv[1:]
-    remote = {"bridge": _on_server, "socket": _on_socket}.get(side)
+    remote = {"bridge": on_server, "socket": on_socket}.get(side)
     chosen = remote(where) if remote else partial(vosk_peer.recognise, vosk_peer.load(where))
     with ThreadPoolExecutor(int(streams)) as pool:
         for number in range(int(streams)):  # callers do not all begin at the same moment

@@ -8,15 +8,18 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from benchmarks.workloads import BRIDGE
 from bridge.api import read_matrices
+
+T = TypeVar("T")
 
 # A child starts with its parent's peak memory on record, so a small process does the starting.
 _WATCHER = """
@@ -115,7 +118,23 @@ def server(*arguments: str) -> Iterator[tuple[str, int]]:
                 process.terminate()
 
 
+def watched(pid: int, work: Callable[[], T]) -> tuple[T, list[tuple[float, float]]]:
+    """What `work` gives, and a server's `usage` at each fifth of a second meanwhile."""
+    with ThreadPoolExecutor(1) as pool:
+        samples, running = [usage(pid)], pool.submit(work)
+        while wait([running], 0.2).not_done:
+            samples.append(usage(pid))
+        return running.result(), [*samples, usage(pid)]
+
+
 def usage(pid: int) -> tuple[float, float]:
+    """The `own_usage` of a server and its workers together."""
+    workers = map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())
+    seconds, megabytes = map(sum, zip(*map(own_usage, [pid, *workers]), strict=True))
+    return seconds, megabytes
+
+
+def own_usage(pid: int) -> tuple[float, float]:
     """A process's CPU seconds, and its megabytes apart from mapped files."""
     ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
     kilobytes = re.findall(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]

@@ -1,14 +1,12 @@
 """From audio to words with a published model, beside Vosk; and the front end alone, beside Kaldi's programs."""
 
 import functools
-import json
 import shlex
 import shutil
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -18,22 +16,17 @@ import numpy as np
 import soundfile
 
 from benchmarks.decodes import Decodes
-from benchmarks.measuring import Cost, alternate, difference, measure, server, usage
+from benchmarks.measuring import Cost, alternate, difference, measure
 from benchmarks.report import Row
-from benchmarks.suites import ROOT, costs
+from benchmarks.suites import costs
 from benchmarks.word_errors import Hypotheses, read_hypotheses, score
 from benchmarks.workloads import BRIDGE
 from bridge.audio.files import AudioFile
 from bridge.features.front_end import FeatureOverrides, find_extractor, find_front_end
 from bridge.kaldi.options import to_arguments
 from bridge.kaldi.text import read_map, write_lines, write_map
-from bridge.model.cores import usable_cores
 from bridge.model.folder import ModelFolder
 
-# Live streams are measured with the cores about this busy. The costs are ours and Vosk's, in rough CPU s a second.
-_BUSY, _WIDE_COSTS, _NARROW_COSTS = 0.8, (0.022, 0.2), (0.018, 0.06)
-# Ours go over the recordings this many times, so that the ramps at each end count for little.
-_LIVE_PASSES = 4
 _FILE_KINDS = (
     ("all.wav", "pcm_s16le", 16000, "mono"),
     ("all.mp3", "mp3", 44100, "stereo"),
@@ -52,12 +45,15 @@ class Recognition:
     def transcripts(self) -> Iterator[Row]:
         """Files, at the folder's beams and at a small model's. The peers take minutes, so they run once."""
         joined = self._joined("all.wav", "pcm_s16le", 16000, "mono")
-        for suffix, model, targets in self._settings((16, 10, 12), (8, 4.5, 5)):
-            measure(ours := self._transcribe(model, *self._waves))  # fills the cache
+        for (suffix, model), targets in zip(at_both_beams(self.system), [(16, 10, 12), (8, 4.5, 5)], strict=True):
+            measure(ours := self._transcribe(model, *recordings(self.system)))  # fills the cache
             (cost,), words = alternate(self.rounds, [ours], cores=1), read_hypotheses(Path("ours.json"))
-            (vosk, their_words), online2 = run_vosk(model, self._waves), measure(self._online2(model), cores=1)
+            (vosk, their_words), online2 = (
+                run_vosk(model, recordings(self.system)),
+                measure(self._online2(model), cores=1),
+            )
             live = self._transcribe(model, "--live", "--rate=16000", joined)
-            measure(live)
+            measure(live.replace(joined, recordings(self.system)[0]))
             rows = (
                 (f"`transcribe`{suffix}, against Vosk", cost, vosk),
                 (f"`transcribe`{suffix}, against `online2`", cost, online2),
@@ -76,7 +72,7 @@ class Recognition:
 
     def int8(self) -> Iterator[Row]:
         """What the lower precision gains and loses."""
-        ours, errors = self._transcribe(self.system / "published", *self._waves), []
+        ours, errors = self._transcribe(self.system / "published", *recordings(self.system)), []
         for command in (sides := [f"KALDI_BRIDGE_PRECISION=int8 {ours}", ours]):
             measure(command)
             errors.append(score(self.system, words := read_hypotheses(Path("ours.json")), sorted(words))[0])
@@ -142,56 +138,17 @@ class Recognition:
                 details += "; features off by {:.2g}, i-vectors by {:.2g}".format(*errors)
             yield Row(f"`features` with i-vectors, dither {dither}", theirs.cpu_seconds / cost.cpu_seconds, 1, details)
 
-    def live(self) -> Iterator[Row]:
-        """Audio at its real pace. Our side is a server and its clients."""
-        for suffix, model, (target, *rough_costs) in self._settings((10, *_WIDE_COSTS), (5, *_NARROW_COSTS)):
-            streams, their_streams = (round(_BUSY * usable_cores() / cost) for cost in rough_costs)
-            with server(str(model), "--device=cpu") as (address, pid):
-                clients, samples = _watched(pid, _feeder("bridge", address, streams, self._waves * _LIVE_PASSES))
-            # The middle half of the run has all its streams.
-            spent, quarter = [seconds for seconds, _ in samples], len(samples) // 4
-            total = spent[-1] - spent[0] + clients.cpu_seconds
-            share = (spent[3 * quarter] - spent[quarter]) / (spent[-1] - spent[0]) * len(samples) / (2 * quarter)
-            ours, busy = total / _LIVE_PASSES, share * total / clients.seconds / usable_cores()
-            theirs = measure(_feeder("vosk", str(model), their_streams, self._waves)).cpu_seconds
-            details = f"{ours:.1f} against {theirs:.1f} CPU s"
-            yield Row(f"Live streams{suffix}, against Vosk", theirs / ours, target, details)
-            latency, their_latency = (
-                1000 * np.percentile([json.loads(line)["latency"] for line in Path(name).read_bytes().splitlines()], 95)
-                for name in ("bridge.json", "vosk.json")
-            )
-            details = f"{streams} streams, cores {busy:.0%} busy; Vosk {their_latency:.0f} ms with {their_streams}"
-            yield Row(
-                f"Last packet to final result{suffix}, 95th percentile", float(latency), 300, details, True, " ms"
-            )
-            sides = [read_hypotheses(Path(name)) for name in ("bridge.json", "vosk.json")]
-            wer, their_wer = (score(self.system, side, sorted(side))[0] for side in sides)
-            yield Row(f"Live WER{suffix}", wer, round(their_wer + 0.5, 2), f"Vosk {their_wer:.2f}%", True, "%")
-            megabytes = (max(memory for _, memory in samples) - samples[0][1]) / streams
-            yield Row(f"The server's memory for each stream{suffix}", megabytes, 20, "", True, " MB")
-
-    @property
-    def _waves(self) -> tuple[str, ...]:
-        return tuple(read_map(self.system / "data/wav.scp").values())
-
-    def _settings(self, wide: Sequence[float], narrow: Sequence[float]) -> list[tuple[str, Path, Sequence[float]]]:
-        """The model at its own beams and at a small model's, each with the end of its rows' names and its numbers."""
-        small = _with_beams(ModelFolder.find(self.system / "published"), Path("narrow").absolute(), (10, 3000, 2))
-        return [("", self.system / "published", wide), (" at 10, 3000, 2", small, narrow)]
-
     def _transcribe(self, model: Path, *arguments: str) -> str:
         command = [*BRIDGE, "transcribe", "--device=cpu", "--format=json", f"--model={model}", *arguments]
         return f"{shlex.join(command)} > ours.json"
 
     def _joined(self, name: str, codec: str, file_rate: int, layout: str) -> str:
         """Write all of the speech to one file."""
-        recordings = [soundfile.read(path, dtype="int16") for path in self._waves]
+        parts = [soundfile.read(path, dtype="int16") for path in recordings(self.system)]
         with av.open(name, "w") as file:
             stream = cast(av.AudioStream, file.add_stream(codec, file_rate, layout=layout))
-            frame = av.AudioFrame.from_ndarray(
-                np.concatenate([samples for samples, _ in recordings])[None], "s16", "mono"
-            )
-            frame.sample_rate, frame.pts = recordings[0][1], 0
+            frame = av.AudioFrame.from_ndarray(np.concatenate([samples for samples, _ in parts])[None], "s16", "mono")
+            frame.sample_rate, frame.pts = parts[0][1], 0
             file.mux([*stream.encode(frame), *stream.encode(None)])
         return name
 
@@ -221,18 +178,15 @@ def run_vosk(model: Path, waves: tuple[str, ...]) -> tuple[Cost, Hypotheses]:
     return measure(f"{shlex.join(command)} > vosk.json", cores=1), read_hypotheses(Path("vosk.json"))
 
 
-def _feeder(side: str, where: str, streams: int, files: Sequence[str]) -> str:
-    command = ["env", f"PYTHONPATH={ROOT}", sys.executable, "-m", "benchmarks.live_feeder", side, where]
-    return f"{shlex.join([*command, str(streams), *files])} > {side}.json"
+def recordings(system: Path) -> tuple[str, ...]:
+    """A system's WAV files."""
+    return tuple(read_map(system / "data/wav.scp").values())
 
 
-def _watched(pid: int, command: str) -> tuple[Cost, list[tuple[float, float]]]:
-    """A command's cost, and a server's CPU seconds and megabytes at each fifth of a second meanwhile."""
-    with ThreadPoolExecutor(1) as pool:
-        samples, running = [usage(pid)], pool.submit(measure, command)
-        while wait([running], 0.2).not_done:
-            samples.append(usage(pid))
-        return running.result(), [*samples, usage(pid)]
+def at_both_beams(system: Path) -> list[tuple[str, Path]]:
+    """The model at its own beams and at a small model's, each after the end of its rows' names."""
+    small = _with_beams(ModelFolder.find(system / "published"), Path("narrow").absolute(), (10, 3000, 2))
+    return [("", system / "published"), (" at 10, 3000, 2", small)]
 
 
 def _with_beams(model: ModelFolder, folder: Path, beams: tuple[int, int, int]) -> Path:

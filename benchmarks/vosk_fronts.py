@@ -18,13 +18,12 @@ import numpy as np
 
 from benchmarks import vosk_peer
 from benchmarks.measuring import alternate, measure, usage
-from benchmarks.recognition import run_vosk
+from benchmarks.recognition import at_both_beams, recordings, run_vosk
 from benchmarks.report import Row
 from benchmarks.suites import ROOT, costs
 from benchmarks.word_errors import Hypotheses, read_hypotheses, score
 from benchmarks.workloads import BRIDGE
 from bridge import vosk as ours
-from bridge.kaldi.text import read_map
 
 _STREAMS, _PAUSE_PACKETS = 20, 30
 
@@ -38,12 +37,19 @@ class VoskFronts:
 
     def vosk(self) -> Iterator[Row]:
         """A program that imports `vosk`."""
-        model, waves = str(self.system / "published"), list(read_map(self.system / "data/wav.scp").values())
-        program = shlex.join([sys.executable, vosk_peer.__file__, model, *waves])
-        measure(changed := f'eval "$({shlex.join([*BRIDGE, "env", "--vosk"])})"; {program} > ours.json')
-        (cost,), (theirs, words) = alternate(self.rounds, [changed], cores=1), run_vosk(Path(model), tuple(waves))
-        yield Row("A Vosk program under `env --vosk`", theirs.cpu_seconds / cost.cpu_seconds, 5, costs(cost, theirs))
-        yield self._wer("Its WER", words)
+        waves, line = recordings(self.system), f'eval "$({shlex.join([*BRIDGE, "env", "--vosk"])})"'
+        for (suffix, model), target in zip(at_both_beams(self.system), (5, None), strict=True):
+            program = f"{line}; {shlex.join([sys.executable, vosk_peer.__file__, str(model)])}"
+            measure(f"{program} {shlex.join(waves[:4])}")  # fills the cache
+            (cost,) = alternate(self.rounds, [f"{program} {shlex.join(waves)} > ours.json"], cores=1)
+            theirs, words = run_vosk(model, waves)
+            name = f"A Vosk program under `env --vosk`{suffix}"
+            yield Row(name, theirs.cpu_seconds / cost.cpu_seconds, target, costs(cost, theirs))
+            yield self._wer(f"Its WER{suffix}", words)
+
+    def delays(self) -> Iterator[Row]:
+        """How soon its partial and final results come."""
+        model, waves = str(self.system / "published"), recordings(self.system)
         import vosk
 
         vosk.SetLogLevel(-1)
@@ -54,7 +60,7 @@ class VoskFronts:
 
     def sockets(self) -> Iterator[Row]:
         """The server is timed if VOSK_SERVER is the command that starts vosk-server's asr_server.py."""
-        model, waves = str(self.system / "published"), list(read_map(self.system / "data/wav.scp").values())
+        model, waves = str(self.system / "published"), recordings(self.system)
         if command := os.environ.get("VOSK_SERVER"):
             serve = [*BRIDGE, "serve", model, "--device=cpu", "--listen=localhost:0", "--http=127.0.0.1:{}"]
             seconds = _served(serve, waves, "ours.json")

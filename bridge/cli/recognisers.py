@@ -38,6 +38,8 @@ class Recognition(NamedTuple):
     threads: int
     identify: Callable[[], str]
     """Gives text that changes whenever the system does."""
+    check_files: Callable[[], None] = lambda: None
+    """Refuses what only all the files so far together show to be wrong."""
 
 
 def add_recogniser_arguments(parser: argparse.ArgumentParser) -> None:
@@ -81,7 +83,8 @@ def _in_process(args: argparse.Namespace, request: Request, stack: ExitStack) ->
     if args.format != "text" and not system.has_word_times:
         raise InputError(f"--format {args.format} needs word times: the graph has no {' or '.join(ALIGNMENT_FILES)}")
     file, stream = functools.partial(transcribe_file, system), functools.partial(transcribe_live, system)
-    return Recognition(file, stream, system.threads, system.identify)
+    recognition = Recognition(file, stream, system.threads, system.identify)
+    return recognition._replace(check_files=system.token_check.check_together) if system.token_check else recognition
 
 
 def _on_server(args: argparse.Namespace, stack: ExitStack) -> Recognition:

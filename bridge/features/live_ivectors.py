@@ -9,7 +9,7 @@ from bridge.features.ivector_loops import Posteriors
 from bridge.frames.context import ContextWindow
 
 # A few more frames hardly move an i-vector that knows many. So they wait until they are this share, or this many.
-_NEW_SHARE, _MOST_WAITING = 0.25, 96
+_NEW_SHARE, _MOST_WAITING = 0.25, 192
 
 
 class LiveIvectors(SpeakerIvectors):

@@ -8,7 +8,7 @@ from bridge.features.ivector import SILENCE_WEIGHT
 from bridge.forward.profile import Profile
 from bridge.recognition.listening import Pending, lattice_result
 from bridge.recognition.live_features import LeftOut, LiveFeatures
-from bridge.recognition.result import Result, Stretch, Timeline, path_so_far
+from bridge.recognition.result import PartialWords, Result, Stretch, Timeline
 from bridge.recognition.silences import Silences
 from bridge.search.best_path import BestPath
 from bridge.system.graphs import WordGraph
@@ -35,6 +35,7 @@ class StepListener:
         self._seconds = self._left_out = self._last_end = 0.0
         self._path: BestPath | None = None
         self._partial: tuple[Word, ...] | None = None
+        self._partial_words = PartialWords()
         self._greedy_path: list[int] = []
         self._restart()
         self._foresight = self._live.decoder.graphs.foresight(graph)
@@ -93,7 +94,7 @@ class StepListener:
             return ()
         if self._partial is None:
             timeline = self._timeline(self._seconds)
-            self._partial = path_so_far(path.words.tolist(), path.alignment, self._graph.words, timeline)
+            self._partial = self._partial_words.of(path.words.tolist(), path.alignment, self._graph.words, timeline)
         return self._partial
 
     def close(self) -> None:
@@ -171,5 +172,6 @@ class StepListener:
             result = Result(timeline)
         result.greedy_path, self._greedy_path = self._greedy_path, []
         self._first_frame, self._path, self._left_out = self._first_frame + frames, None, 0.0
+        self._partial_words = PartialWords()
         search.start(self._graph.graph, self._foresight)
         return lambda: result

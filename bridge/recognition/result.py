@@ -57,21 +57,37 @@ class _Found(NamedTuple):
     confidence: float = 0.0
 
 
-def path_so_far(ids: Sequence[int], alignment: Array, words: GraphWords, timeline: Timeline) -> tuple[Word, ...]:
-    """The words of a search's best path so far. A graph may give a word before its sounds: that one waits."""
-    found = (_Found(word, *span) for word, span in zip(ids, words.spans(ids, alignment), strict=True))
-    return _spelled((word for word in found if word.end > word.start), words, timeline)
+class PartialWords:
+    """Spells and times an utterance's best path at each step. Most of its words are those of the step before."""
+
+    def __init__(self) -> None:
+        self._known: dict[_Found, Word] = {}
+        self._start = 0.0
+
+    def of(self, ids: Sequence[int], alignment: Array, words: GraphWords, timeline: Timeline) -> tuple[Word, ...]:
+        """The words of a path so far. A graph may give a word before its sounds: that one waits."""
+        spans = zip(ids, words.spans(ids, alignment), strict=True)
+        found = _joined(_Found(word, start, end) for word, (start, end) in spans if end > start)
+        known = self._known if self._start == timeline.stretches[-1].start else {}
+        self._known = {each: known.get(each) or _spelled([each], words, timeline)[0] for each in found}
+        self._start = timeline.stretches[-1].start
+        return tuple(self._known[each] for each in found)
 
 
 def _spelled(found: Iterable[_Found], words: GraphWords, timeline: Timeline) -> tuple[Word, ...]:
-    """Spell and time word ids. A stretch of speech that is outside a list of phrases becomes one unknown word."""
+    """Spell and time word ids."""
+    return tuple(timeline.word(words.spell(word.word_id), *word[1:]) for word in _joined(found))
+
+
+def _joined(found: Iterable[_Found]) -> list[_Found]:
+    """The same words, but that a stretch of speech which is outside a list of phrases is one unknown word."""
     joined: list[_Found] = []
     for word in found:
         if joined and word.word_id == joined[-1].word_id == UNKNOWN_ID:
             joined[-1] = joined[-1]._replace(end=word.end, confidence=max(word.confidence, joined[-1].confidence))
         else:
             joined.append(word)
-    return tuple(timeline.word(words.spell(word.word_id), *word[1:]) for word in joined)
+    return joined
 
 
 class Result:

@@ -10,6 +10,7 @@ from bridge.kaldi.tokens import read_tokens
 from bridge.system.setup import DecodeSetup, ModelSetup
 
 SAMPLE_UTTERANCES = 8
+_MOST_KEPT = 32
 
 
 class TokenCheck:
@@ -19,6 +20,8 @@ class TokenCheck:
         self._folder, self._alphabet, self._greedy = setup.model_folder, graph.alphabet, Greedy(graph)
         network = setup.model_folder.network
         self._subject = f"the tokens of {setup.graph} do not fit {network} (or say --trust-tokens)"
+        self._kept: list[Sequence[int]] = []
+        self._checked_together = 0
 
     @classmethod
     def of(cls, setup: ModelSetup) -> "TokenCheck | None":
@@ -29,8 +32,17 @@ class TokenCheck:
 
     def check_paths(self, paths: Iterable[Sequence[int]]) -> None:
         """Refuse the tokens by the model's best column for each frame of some utterances."""
+        paths = list(paths)
         with error_context(self._subject):
             self._greedy.check(paths)
+        self._kept += paths[: max(_MOST_KEPT - len(self._kept), 0)]
+
+    def check_together(self) -> None:
+        """Refuse the tokens by the first paths that passed, since each may have been too short to tell by."""
+        if len(paths := self._kept[:]) > self._checked_together:
+            self._checked_together = len(paths)
+            with error_context(self._subject):
+                self._greedy.check(paths)
 
     def check_folder(self) -> None:
         """Refuse the tokens if the model's folder lists as many, but others."""

@@ -220,6 +220,11 @@ def test_a_ctc_graph_for_other_tokens_is_refused(repeats):
     command = ["transcribe", "--model=model", "u.wav"]
     assert bridge(*command, "--graph=right").stdout.startswith("u AAB AAB")
     assert "spell words of the graph; they read 'BBA BBA" in refused(*command, "--graph=wrong")
+    for number in range(repeats // 100):  # each has too few tokens to tell by
+        soundfile.write(f"short{number}.wav", soundfile.read("u.wav")[0][: 3 * 6 * 640], 16000)
+    if shorts := sorted(Path().glob("short*.wav")):
+        assert bridge(*command[:2], "--graph=wrong", shorts[0]).stdout.startswith("short0")
+        assert "spell words of the graph" in refused(*command[:2], "--graph=wrong", *shorts)
     Path("right.txt").rename("model/tokens.txt")
     assert "token 2 is 'B', but 'A' in" in refused("serve", "model", "--graph=wrong", "--listen=unix:s")
     assert bridge(*command, "--graph=wrong", "--trust-tokens").stdout.startswith("u")

@@ -172,4 +172,4 @@ def test_workers_give_the_same_transcripts_name_a_bad_file_and_die_with_the_comm
             assert len(workers) == 2
             process.send_signal(number)
             assert process.wait(10) in (-number, 128 + number)
-            wait_for(lambda: not any(map(is_running, workers)))
+            wait_for(lambda pids=workers: not any(map(is_running, pids)))
