@@ -43,11 +43,10 @@ class WholeAdaptation:
 
     def __init__(self, system: System) -> None:
         self._system, self._pipeline = system, system.features
-        self._normalisers, self._pauses = (
-            self._pipeline.normalisers(),
-            PauseFinder(self._pipeline.rate, self._pipeline.shift),
-        )
-        self._ivectors = self._pipeline.ivectors()
+        self._normalisers, self._ivectors = self._pipeline.normalisers(), self._pipeline.ivectors()
+        # With no statistics there is nothing for pauses to spoil. A waveform model, whose frames are samples, has none.
+        has_statistics = self._normalisers or self._ivectors
+        self._pauses = PauseFinder(self._pipeline.rate, self._pipeline.shift) if has_statistics else None
 
     def push(self, segment: Segment) -> Iterator[ScoredSegment]:
         utterance = self._utterance(segment)
@@ -65,7 +64,11 @@ class WholeAdaptation:
             samples = np.pad(samples, (0, max(int(_SHORTEST_EXPORTED_SECONDS * rate) - len(samples), 0)))
         if not len(features := self._pipeline.compute(samples)):
             return None
-        counts = self._pauses.push(samples, len(features), is_last=True).counts
+        counts = (
+            self._pauses.push(samples, len(features), is_last=True).counts
+            if self._pauses
+            else np.ones(len(features), bool)
+        )
         # Normalised by itself, a pause would sound like speech.
         if not (counts.any() or all(step.knows_speaker for step in self._normalisers)):
             return None
