@@ -38,8 +38,6 @@ class Recognition(NamedTuple):
     threads: int
     identify: Callable[[], str]
     """Gives text that changes whenever the system does."""
-    check_files: Callable[[], None] = lambda: None
-    """Refuses what only all the files so far together show to be wrong."""
 
 
 def add_recogniser_arguments(parser: argparse.ArgumentParser) -> None:
@@ -82,9 +80,14 @@ def _in_process(args: argparse.Namespace, request: Request, stack: ExitStack) ->
             Stream(system, system.features.rate, replace(request, endpoint={}), POLICIES["transcribe"]).close()
     if args.format != "text" and not system.has_word_times:
         raise InputError(f"--format {args.format} needs word times: the graph has no {' or '.join(ALIGNMENT_FILES)}")
-    file, stream = functools.partial(transcribe_file, system), functools.partial(transcribe_live, system)
-    recognition = Recognition(file, stream, system.threads, system.identify)
-    return recognition._replace(check_files=system.token_check.check_together) if system.token_check else recognition
+
+    def file(path: Path, request: Request, advance: Advance) -> list[Transcript]:
+        transcripts = transcribe_file(system, path, request, advance)
+        if system.token_check:
+            system.token_check.check_together()
+        return transcripts
+
+    return Recognition(file, functools.partial(transcribe_live, system), system.threads, system.identify)
 
 
 def _on_server(args: argparse.Namespace, stack: ExitStack) -> Recognition:

@@ -93,7 +93,6 @@ def _run_files(args: argparse.Namespace, recognition: Recognition, inputs: list[
     results = transcribe_files(transcribe, inputs, recognition.threads, in_order=not folder, is_quiet=args.quiet)
     with closing(results):
         for audio, transcripts in results:
-            recognition.check_files()
             formatter = Formatter(args.format, split_channels=args.split_channels)
             lines = [*formatter.header, *formatter.lines(audio.key, transcripts)]
             if folder:

@@ -74,8 +74,9 @@ class Symbols:
 
     def require(self, numbers: Array) -> None:
         """Refuse the table if it lacks any of a graph's ids, as one that is stale or half copied does."""
-        for number in np.setdiff1d(numbers, self._table.ids)[:1].tolist():
-            self.word(number)
+        ids = self._table.ids
+        if lacking := numbers[ids.searchsorted(numbers, "right") == ids.searchsorted(numbers)].tolist():
+            self.word(min(lacking))
 
     def find(self, word: str) -> int | None:
         """The id of this word, if the table has it."""

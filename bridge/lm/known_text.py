@@ -20,10 +20,10 @@ _AIM_WORDS, _AIMED_COST = 12, 2.0
 _MOST_JUMPS_A_WORD = 4
 
 
-def text_grammar(labels: Array, window: range, position: int, aims: Sequence[int] = ()) -> Grammar:
+def text_grammar(labels: Array, window: range, position: int, anchor: int, aims: Sequence[int] = ()) -> Grammar:
     """The grammar for the words of a text in `window`, when the next one is at `position`.
 
-    A jump costs less the nearer it lands to there, or to a little before one of `aims`.
+    A jump costs less the nearer it lands to there or to the `anchor`, and least a little before one of `aims`.
     `labels` are what the lexicon calls each word. A word is given as its place in the text, counted from 1.
     """
     count, places = len(window), np.arange(window.start, window.stop)
@@ -51,7 +51,8 @@ def text_grammar(labels: Array, window: range, position: int, aims: Sequence[int
     add(asides, 0, 0, 0, states)
     add(states, 0, 0, _LEAVING_COST, away)
     add(away, OTHER_SPEECH, OTHER_SPEECH, _OTHER_COST, away)
-    jumps = _JUMP_COST + _COST_A_DOUBLING * np.log2(1 + abs(places - position)) + _BACKWARD_COST * (places < position)
+    distances = places - np.array([[position], [anchor]])
+    jumps = (_JUMP_COST + _COST_A_DOUBLING * np.log2(1 + abs(distances)) + _BACKWARD_COST * (distances < 0)).min(axis=0)
     for aim in aims:
         jumps[(aim - _AIM_WORDS <= places) & (places <= aim)] = _AIMED_COST
     order = np.lexsort((jumps, labels[places]))

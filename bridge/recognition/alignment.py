@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 _WINDOWS, _LOST_SECONDS = (1000, 50_000), 3.0
 # Only this many words in a row show where the speaker is. Fewer, away from other words, are taken for chance.
 _SURE_RUN, _LEAST_LONE_PHONES, _NEAR = 7, 7, 2
+# A jump may be to a refrain's wrong copy. So the way back stays open until this many words have followed with no other.
+_CONFIRMING_WORDS = 60
 _MOST_OTHER_SOUNDS = 200
 
 
@@ -64,7 +66,8 @@ class TextListener:
         self._lexicon = spell_lexicon(self._speller.acoustics, words.lexicon_entries())
         self._aligner = words.timed_by(self._speller.aligner)
         self._heard: list[_Heard] = []
-        self._position = 0
+        self._position = self._landing = self._anchor = 0
+        """The next word's place, where the last jump landed, and the last place that was beyond doubt."""
         self._seconds = 0.0
 
     def push(self, samples: Array, seconds: float) -> Iterator[Pending]:
@@ -108,8 +111,15 @@ class TextListener:
             for run in runs:
                 self._heard += run
                 if len(run) >= _SURE_RUN or self._goes_on(run):
-                    self._position = run[-1].place + 1
+                    self._move_to(run)
         yield from ()
+
+    def _move_to(self, run: Sequence[_Heard]) -> None:
+        if not self._goes_on(run):
+            self._landing = run[0].place
+        self._position = run[-1].place + 1
+        if 0 <= run[0].place - self._anchor <= _NEAR or self._position - self._landing >= _CONFIRMING_WORDS:
+            self._anchor = self._position
 
     def _believed_runs(
         self, scores: Array, timeline: Timeline, reach: int, aims: Sequence[int] = ()
@@ -124,7 +134,8 @@ class TextListener:
         """The words within `reach` of the present place that a segment has, in the order in which they were heard."""
         pool = self._decoder.text_searches
         window = range(max(self._position - reach, 0), min(self._position + reach, len(self._labels)))
-        search = pool.start(LookaheadGraph(self._lexicon, text_grammar(self._labels, window, self._position, aims)))
+        grammar = text_grammar(self._labels, window, self._position, self._anchor, aims)
+        search = pool.start(LookaheadGraph(self._lexicon, grammar))
         search.advance(scores)
         found = pool.finish(search) if search.has_tokens else None
         pool.release(search)

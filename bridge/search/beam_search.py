@@ -40,14 +40,21 @@ class BeamSearch:
     _survivors: Survivors
     _work: Workspace
 
-    def __init__(self, transitions: TransitionModel, options: SearchOptions, *, low_memory: bool = False) -> None:
-        """With `low_memory`, prune more often and cache fewer composed states, as suits a server's many streams."""
+    def __init__(
+        self,
+        transitions: TransitionModel,
+        options: SearchOptions,
+        *,
+        low_memory: bool = False,
+        keeps_states: bool = False,
+    ) -> None:
+        """With `low_memory`, prune more often and, unless it `keeps_states`, cache fewer composed states."""
         options.validate()
         self._most_room = _LEAST_ROOM if low_memory else _PREFERRED_MOST_ROOM
         self._transitions, self._pdf_count = transitions, transitions.pdf_count
         self._options = options
         self._scale, self._lattice_beam = _capped(options.acoustic_scale), _capped(options.lattice_beam)
-        self._composed, self._is_composing = ComposedGraph(transitions, low_memory=low_memory), False
+        self._composed, self._is_composing = ComposedGraph(transitions, is_roomy=keeps_states or not low_memory), False
         self._allocate()
 
     def start(self, graph: Graph | LookaheadGraph, foresight: PhoneLoop | None = None) -> None:

@@ -24,8 +24,8 @@ class ComposedGraph:
     composer: Composer
     _graph: Graph
 
-    def __init__(self, transitions: TransitionModel, *, low_memory: bool) -> None:
-        self._pdfs, self._usual_records = transitions.pdfs, _LOW_MEMORY_RECORDS if low_memory else _RECORDS
+    def __init__(self, transitions: TransitionModel, *, is_roomy: bool) -> None:
+        self._pdfs, self._usual_records = transitions.pdfs, _RECORDS if is_roomy else _LOW_MEMORY_RECORDS
         self._lookahead: LookaheadGraph | None = None
         self._records = 0
         self._full_at_frame = -1

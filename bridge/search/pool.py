@@ -1,5 +1,6 @@
 """Where every search is made and ended, for Kaldi's program names and for streams alike."""
 
+import weakref
 from collections import deque
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from bridge.search.foresight import PhoneLoop
 from bridge.search.options import SearchOptions
 
 _MOST_SPARE = 8
+# A large cache of composed states can halve the time, so even with `low_memory` this many searches have one.
+_MOST_ROOMY = 2
 
 
 class SearchOutput(NamedTuple):
@@ -33,16 +36,20 @@ class SearchPool:
     """
 
     def __init__(self, transitions: TransitionModel, options: SearchOptions, *, low_memory: bool = False) -> None:
+        """`low_memory` is for live streams, of which a server may hold many."""
         options.validate()
         self._transitions, self.options, self._low_memory = transitions, options, low_memory
-        self._spare: deque[BeamSearch] = deque(maxlen=_MOST_SPARE)
+        self._spare: deque[BeamSearch] = deque()
+        self._roomy: weakref.WeakSet[BeamSearch] = weakref.WeakSet()
 
     def start(self, graph: Graph | LookaheadGraph, foresight: PhoneLoop | None = None) -> BeamSearch:
         """A search at the start of an utterance. It is the caller's until `release`."""
         try:
             search = self._spare.pop()
         except IndexError:
-            search = BeamSearch(self._transitions, self.options, low_memory=self._low_memory)
+            is_roomy = len(self._roomy) < _MOST_ROOMY
+            search = BeamSearch(self._transitions, self.options, low_memory=self._low_memory, keeps_states=is_roomy)
+            self._roomy.update([search] * is_roomy)
         search.start(graph, foresight)
         return search
 
@@ -56,4 +63,7 @@ class SearchPool:
 
     def release(self, search: BeamSearch) -> None:
         """Take back what `start` gave."""
-        self._spare.append(search)
+        if search in self._roomy:
+            self._spare.append(search)  # to be lent first
+        elif len(self._spare) < _MOST_SPARE:
+            self._spare.appendleft(search)

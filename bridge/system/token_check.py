@@ -21,7 +21,7 @@ class TokenCheck:
         network = setup.model_folder.network
         self._subject = f"the tokens of {setup.graph} do not fit {network} (or say --trust-tokens)"
         self._kept: list[Sequence[int]] = []
-        self._checked_together = 0
+        self._passed_together = 0
 
     @classmethod
     def of(cls, setup: ModelSetup) -> "TokenCheck | None":
@@ -39,10 +39,10 @@ class TokenCheck:
 
     def check_together(self) -> None:
         """Refuse the tokens by the first paths that passed, since each may have been too short to tell by."""
-        if len(paths := self._kept[:]) > self._checked_together:
-            self._checked_together = len(paths)
+        if len(paths := self._kept[:]) > self._passed_together:
             with error_context(self._subject):
                 self._greedy.check(paths)
+            self._passed_together = len(paths)
 
     def check_folder(self) -> None:
         """Refuse the tokens if the model's folder lists as many, but others."""

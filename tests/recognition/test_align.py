@@ -84,6 +84,17 @@ def test_a_text_that_repeats_itself_is_followed_in_order(local):
     ).tolist()
 
 
+def test_a_refrain_from_further_on_does_not_lead_the_rest_astray(local):
+    rng, longest = np.random.default_rng(3), sorted(WAVS, key=lambda path: -len(TEXTS[path.stem]))
+    verses, refrain = longest[:5], longest[5:11]
+    lines = [verses[index] for _ in range(9) for index in rng.permutation(5)]
+    written = [*lines[:25], *refrain, *lines[25:]]
+    spoken = [*written[:12], *refrain, *written[12:]]
+    audio = np.concatenate(list(map(samples, spoken)))
+    found = local.align(audio, " ".join(TEXTS[path.stem] for path in written), RATE)
+    assert len(found.words) > 0.95 * len(found.alignment)
+
+
 def test_every_format_keeps_the_texts_own_spelling_here_and_on_a_server():
     (path,) = (path for path in WAVS if TEXTS[path.stem].startswith("that is not a valid conference"))
     text = '“That is NOT a valid-conference” number — 42. Please, "try" agenn!'

@@ -39,7 +39,11 @@ def usage(pid):
 
 with tempfile.TemporaryDirectory() as scratch:
     folder = Path(shutil.copytree(model, f"{scratch}/model"))
-    with server(f"m={folder}", *options) as served, Client(served.address) as client, ThreadPoolExecutor(2) as pool:
+    with (
+        server(f"m={folder}", *options, "--workers=1") as served,
+        Client(served.address) as client,
+        ThreadPoolExecutor(2) as pool,
+    ):
         recognizer, seen = client.recognizer(name="m"), []
         calls = [lambda: recognizer.transcribe(audio), lambda: list(recognizer.stream([samples], rate))]
         load = [pool.submit(keep_calling, call) for call in calls]

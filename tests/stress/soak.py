@@ -132,7 +132,7 @@ with tempfile.TemporaryDirectory() as scratch:
     with Recognizer(demo_folder("speech")) as local:
         heard = {path: list(local.stream([samples(path)], RATE)) for path in WAVS[:8]}
         written = {path: local.transcribe(path).text for path in WAVS[:8]}
-    with http_server("net", "speech") as served, ThreadPoolExecutor(16) as threads:
+    with http_server("net", "speech", "--workers=1") as served, ThreadPoolExecutor(16) as threads:
         _, idle_descriptors, _ = usage(served.pid)
         deadline, memory = time.monotonic() + seconds, []
         streams = threads.map(work, range(16))
