@@ -1,3 +1,4 @@
+import compileall
 import os
 import re
 import shutil
@@ -20,6 +21,8 @@ def environment(tmp_path_factory):
     if not os.environ.get("KALDI_PATH") and (ROOT / ".kaldi").exists():
         os.environ["KALDI_PATH"] = str(ROOT / ".kaldi")
     use_kaldi()
+    # Under PYTHONDONTWRITEBYTECODE, each of thousands of commands would compile the package again.
+    compileall.compile_dir(ROOT / "bridge", quiet=1)
     for name in [name for name in os.environ if re.fullmatch("KALDI_BRIDGE_(?!CHECKED).*|MAKEFLAGS", name)]:
         del os.environ[name]
     os.environ["KALDI_BRIDGE_CACHE"] = str(tmp_path_factory.mktemp("cache"))

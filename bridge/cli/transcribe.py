@@ -59,9 +59,8 @@ def _start_workers(args: argparse.Namespace, request: Request, inputs: list[Inpu
     if (cores := count_cores(args)) > _CORES_OF_ONE:
         useful = min(cores, len(files), sum(map(os.path.getsize, filter(os.path.isfile, files))) // _BYTES_A_WORKER)
     pipes = [name for name in files if name == "-" or Path(name).is_fifo()]
-    if (
-        count := count_workers(args, useful, [*map(str, filter(None, [args.model, args.feature_transform])), *pipes])
-    ) == 1:
+    model_files = [str(path) for path in (args.model, args.feature_transform) if path]
+    if (count := count_workers(args, useful, [*model_files, *pipes])) == 1:
         return None
     from bridge.transcribe.workers import FileWorkers  # multiprocessing is slow to import
 

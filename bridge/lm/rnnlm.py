@@ -69,7 +69,7 @@ class Rnnlm:
         self._word_count, dim = len(self._features.bounds) - 1, self._embedding.shape[1]
         if not all(0 < word < self._word_count for word in (self._options.bos_symbol, self._options.eos_symbol)):
             raise InputError(f"{config}: expected --bos-symbol and --eos-symbol to be words of {self._name}")
-        if self._layout.lookahead or self._session.input_shape("frames")[1:] != [1, dim]:
+        if (self._layout.lookahead, self._layout.step_frames, self._session.input_shape("frames")[2]) != (0, 1, dim):
             raise InputError(f"{network}: expected a network that takes one word at a time, in {dim} dimensions")
         self._all_words = self.embed(np.arange(1, self._word_count)) if self._options.normalize_probs else None
         self._first = _Memory(np.empty(0), 0.0, [np.zeros(shape, np.float32) for shape in self._layout.states.values()])

@@ -221,9 +221,8 @@ def _with_pauses(arriving: ReadAhead[bytes], call: LiveCall) -> Iterator[bytes |
     """A caller's packets, joined until they complete a step, and a pause each time that none has come for a while."""
     while True:
         has_ended = arriving.is_exhausted
-        packets = arriving.take(call.lacking_bytes, _GATHERING_SECONDS) or arriving.take(
-            0, PAUSE_SECONDS - _GATHERING_SECONDS
-        )
+        packets = arriving.take(call.lacking_bytes, _GATHERING_SECONDS)
+        packets = packets or arriving.take(0, PAUSE_SECONDS - _GATHERING_SECONDS)
         if packets:
             yield b"".join(packets)
         elif has_ended:

@@ -165,7 +165,7 @@ def test_workers_give_the_same_transcripts_name_a_bad_file_and_die_with_the_comm
     one, two = (bridge(*command, f"--workers={count}", check=False) for count in (1, 2))
     assert (two.stdout, two.returncode, len(two.stdout.splitlines())) == (one.stdout, 1, 6)
     assert re.findall("ERROR.*", two.stderr) == re.findall("ERROR.*", one.stderr)
-    for number in (signal.SIGINT, signal.SIGKILL):
+    for number in (signal.SIGTERM, signal.SIGKILL):
         with running(BRIDGE, "transcribe", *DEMO_MODEL, *WAVS * 50, "--workers=2", stdout=subprocess.PIPE) as process:
             process.stdout.readline()
             workers = workers_of(process)
