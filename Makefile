@@ -61,7 +61,8 @@ test: install kaldi ## run the tests, against Kaldi's programs
 
 test-checked: install kaldi ## run the tests of the compiled loops, with every index checked
 	cd $(ROOT) && KALDI_BRIDGE_CHECKED=1 .venv/bin/python -m pytest --numprocesses=auto --maxprocesses=8 \
-	  tests/search tests/lm tests/scoring tests/features/test_front_end.py tests/test_fuzz_findings.py
+	  tests/search tests/lm tests/scoring tests/features/test_front_end.py tests/test_fuzz_findings.py \
+	  -k 'not (test_breton or test_speech or widest_beams)'  # their time is mostly Kaldi's
 
 lint: install ## ruff, strict mypy and the import order
 	cd $(ROOT) && .venv/bin/ruff check && .venv/bin/ruff format --check

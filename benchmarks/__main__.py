@@ -55,7 +55,7 @@ SYSTEM_SUITES = (
     *WORD_SUITES,
 )
 SUITES = (*SYSTEM_SUITES, "networks", "serving", "transport", "scaling", "jobs", *SIZE_SUITES, "accuracy")
-HEADLINE_SUITES = ("transcripts", "vosk", "live", "workers", "scripts")
+HEADLINE_SUITES = ("transcripts", "vosk", "live", "workers", "interfaces", "scripts")
 GPU_SUITES = ("served", "jobs", "accuracy")
 
 
